@@ -1,0 +1,8 @@
+"""Tokenway's Python client."""
+
+from tokenway.client import AsyncClient, Client
+from tokenway.client.answer import Answer
+from tokenway.errors import ConfigError, TokenwayError
+from tokenway.transport import ClientTls
+
+__all__ = ["Answer", "AsyncClient", "Client", "ClientTls", "ConfigError", "TokenwayError"]

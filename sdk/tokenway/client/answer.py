@@ -1,0 +1,60 @@
+"""An answer, as the client puts it together from a stream."""
+
+from dataclasses import dataclass, field
+
+from tokenway.v1 import inference_pb2 as pb
+
+
+@dataclass
+class Answer:
+    """All that has arrived. `finish_reason` is "stop", "length" or "tool_calls" at the end."""
+
+    request_id: str = ""
+    model: str = ""
+    seed: int = 0
+    fingerprint: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[pb.TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[pb.TokenLogprobs] = field(default_factory=list)
+    tool_calls: list[pb.ToolCall] = field(default_factory=list)
+    finish_reason: str | None = None
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    migration_count: int = 0
+    reproducible: bool = False
+    _text: list[str] = field(default_factory=list, repr=False, compare=False)
+    _reasoning: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._text)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning)
+
+    def add(self, response: pb.GenerateResponse) -> None:
+        """Take in one event of a `Generate` or `GenerateMany` stream."""
+        match response.WhichOneof("event"):
+            case "delta":
+                delta = response.delta
+                self._text.append(delta.text)
+                self._reasoning.append(delta.reasoning)
+                self.token_ids += delta.token_ids
+                self.logprobs += delta.logprobs
+                self.prompt_logprobs += delta.prompt_logprobs
+                self.tool_calls += delta.tool_calls
+            case "started":
+                self.request_id = response.request_id
+                self.model = response.started.model
+                self.seed = response.started.seed
+                self.fingerprint = response.started.fingerprint
+            case "finished":
+                finished = response.finished
+                self.finish_reason = finish_reason_name(finished.reason)
+                self.usage = finished.usage
+                self.migration_count = finished.migration_count
+                self.reproducible = finished.reproducible
+
+
+def finish_reason_name(reason: int) -> str:
+    return str(pb.FinishReason.Name(reason)).removeprefix("FINISH_REASON_").lower()

@@ -1,0 +1,156 @@
+"""The native engine's options. Flags, the JSON Schema and the docs' table all come from here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower().removeprefix("torch.") if isinstance(value, str) else value
+
+
+def _whole(value: object) -> object:
+    """JSON has one number type, so 2e9 and 4096.0 are integers."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower)
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Integer, Field(ge=1, lt=2**31)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class StrictModel(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+
+class SamplingDefaults(StrictModel):
+    """What a request's unset fields fall back to."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    max_new_tokens: Count | None = None
+
+
+class EngineOptions(StrictModel):
+    """Options of Tokenway's native engine, in vLLM's names."""
+
+    dtype: Annotated[
+        Literal["auto", "half", "float16", "bfloat16", "float", "float32"], AnyCase
+    ] = "auto"
+    """Precision of the weights and the KV cache. `auto` takes the checkpoint's."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """Where the model runs. `auto` takes a GPU if there is one."""
+    kernels: Annotated[Literal["auto", "reference", "cpu", "cuda"], AnyCase] = "auto"
+    """Which backend computes. `auto` follows the device; `reference` is plain, slow torch."""
+    num_threads: Annotated[Count, Field(le=1024)] | None = None
+    """Compute threads on a CPU. Default: the cores that the process may use."""
+    batch_invariant: bool = True
+    """Give a request the same bits in any batch. `false` lets a GPU use cuBLAS."""
+    enforce_eager: bool = False
+    """Do not use CUDA graphs."""
+
+    max_model_len: Annotated[Count, Field(ge=2)] | None = None
+    """Most tokens in a prompt and its answer. Default: the model's, or what the KV pool holds."""
+    max_num_seqs: Annotated[Count, Field(le=4096)] | None = None
+    """Most requests in one step. Default: 64 on a CPU, 256 on a GPU."""
+    max_num_batched_tokens: Annotated[Count, Field(le=2**20)] | None = None
+    """Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."""
+    enable_chunked_prefill: bool = True
+    """Spread a long prompt over several steps."""
+    scheduling_policy: Annotated[Literal["priority", "fcfs"], AnyCase] = "priority"
+    """Order of waiting requests. Under `fcfs`, a request that sets a priority is refused."""
+    max_logprobs: Annotated[Integer, Field(ge=0, le=128)] = 20
+    """Most alternatives that a request may ask for at each position."""
+
+    block_size: Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(_whole)] = 16
+    """Tokens in a KV block."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV blocks of prompts that start alike."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """Share of the GPU's memory for weights, activations and the KV pool together."""
+    kv_cache_memory_bytes: Annotated[Integer, Field(ge=1, lt=2**50)] | None = None
+    """Size of the KV pool. Default: up to 1 GiB on a CPU; on a GPU, what the share leaves."""
+    num_gpu_blocks_override: Count | None = None
+    """Size of the KV pool in blocks, on any device. Beats the two options above."""
+
+    served_model_name: (
+        Annotated[
+            list[Text],
+            Field(min_length=1),
+            BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+        ]
+        | None
+    ) = None
+    """Name, or names, that clients ask for. Default: the model as it was given."""
+    tokenizer: Text | None = None
+    """Folder or Hub repository with the tokenizer. Default: the model's."""
+    chat_template: Text | None = None
+    """A Jinja chat template, or the path of one. Default: the tokenizer's."""
+    revision: Text | None = None
+    """Branch, tag or commit on the Hub. Default: `main`."""
+    download_dir: Text | None = None
+    """Where downloads are kept. Default: the Hugging Face cache."""
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], AnyCase] = "auto"
+    """`dummy` makes up seeded random weights, for benchmarks."""
+    trust_remote_code: bool = False
+    """Permits a checkpoint's own code. The native engine never runs any."""
+    hf_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Values that replace those in the checkpoint's `config.json`."""
+    generation_config: Text = "auto"
+    """Source of sampling defaults: `auto` (the checkpoint), `vllm` (none), or a folder."""
+    override_generation_config: SamplingDefaults = SamplingDefaults()
+    """Sampling defaults that replace the source's, such as `temperature` or `max_new_tokens`."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.kernels in ("cpu", "cuda") and self.device not in ("auto", self.kernels):
+            raise ValueError(f"kernels {self.kernels!r} cannot run on device {self.device!r}")
+        budget, context = self.max_num_batched_tokens, self.max_model_len
+        if not self.enable_chunked_prefill and budget and context and budget < context:
+            raise ValueError(
+                f"without enable_chunked_prefill, max_num_batched_tokens ({budget}) must be at "
+                f"least max_model_len ({context})"
+            )
+        return self
+
+    def device_given(self, has_gpu: bool) -> str:
+        if self.kernels in ("cpu", "cuda"):
+            return self.kernels
+        return ("cuda" if has_gpu else "cpu") if self.device == "auto" else self.device
+
+    def inactive(self, device: str) -> dict[str, str]:
+        """The options that were set and have no effect, each with the reason."""
+        reasons = {"trust_remote_code": "the native engine runs no code from a checkpoint"}
+        if self.kv_cache_memory_bytes:
+            reasons["gpu_memory_utilization"] = "kv_cache_memory_bytes sizes the KV pool"
+        if self.num_gpu_blocks_override:
+            for name in ("gpu_memory_utilization", "kv_cache_memory_bytes"):
+                reasons[name] = "num_gpu_blocks_override sizes the KV pool"
+        if device == "cuda":
+            reasons["num_threads"] = "the model runs on a GPU"
+        else:
+            for name in ("gpu_memory_utilization", "enforce_eager"):
+                reasons[name] = "the model runs on a CPU"
+            if not self.batch_invariant:
+                reasons["batch_invariant"] = "the CPU kernels are always invariant"
+        if self.kernels == "reference":
+            reasons["enforce_eager"] = "the reference kernels use no graphs"
+            reasons["batch_invariant"] = "the reference kernels do not promise invariance"
+        return {name: why for name, why in reasons.items() if name in self.model_fields_set}

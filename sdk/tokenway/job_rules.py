@@ -1,0 +1,107 @@
+"""What makes a job valid. The router checks it, and the worker checks it again."""
+
+from collections.abc import Sequence
+
+from tokenway import limits
+from tokenway.errors import invalid
+from tokenway.v1 import inference_pb2 as pb
+from tokenway.worker.v1 import worker_pb2 as link
+
+GREEDY_BELOW = 1e-5
+NEUTRAL_SAMPLING = pb.Sampling(
+    temperature=1,
+    top_p=1,
+    top_k=0,
+    min_p=0,
+    repetition_penalty=1,
+    presence_penalty=0,
+    frequency_penalty=0,
+)
+_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+SAMPLING_SETTINGS = tuple(_RANGES)
+
+
+def check_job(job: link.Job, worker: link.Description) -> None:
+    """Raise INVALID_ARGUMENT, naming the field, unless this worker can run this job."""
+    check_prompt_length(len(job.prompt_ids), worker.max_model_len)
+    check_token_ids("token_ids", job.prompt_ids, worker.vocab_size)
+    check_token_ids("resume.token_ids", job.generated_ids, worker.vocab_size)
+    check_sampling(job.sampling)
+    check_count("logit_bias", len(job.sampling.logit_bias), limits.LOGIT_BIASES)
+    check_token_ids("logit_bias", list(job.sampling.logit_bias), worker.vocab_size)
+    check_token_ids("stop_token_ids", job.stop_token_ids, worker.vocab_size)
+    _check_lengths(job, worker.max_model_len)
+    _check_range("logprobs", job.logprobs, 0, worker.max_logprobs)
+    _check_range("prompt_logprobs", job.prompt_logprobs, 0, worker.max_logprobs)
+    if job.constraint.ByteSize() > limits.CONSTRAINT_BYTES:
+        raise invalid(f"constraint is larger than {limits.CONSTRAINT_BYTES} bytes")
+    for name, feature, used in (
+        ("priority", link.FEATURE_PRIORITY, job.priority != 0),
+        ("prompt_logprobs", link.FEATURE_PROMPT_LOGPROBS, job.HasField("prompt_logprobs")),
+        ("constraint", link.FEATURE_CONSTRAINT, job.HasField("constraint")),
+        ("logit_bias", link.FEATURE_LOGIT_BIAS, len(job.sampling.logit_bias) > 0),
+        ("min_p", link.FEATURE_MIN_P, job.sampling.min_p != 0),
+        ("resume with a constraint", link.FEATURE_CONSTRAINT_RESUME, resumes_constraint(job)),
+    ):
+        if used and feature not in worker.features:
+            raise invalid(f"{name} is not supported by this model's engine ({worker.engine})")
+
+
+def resumes_constraint(job: link.Job) -> bool:
+    return job.HasField("constraint") and len(job.generated_ids) > 0
+
+
+def check_sampling(sampling: pb.Sampling) -> None:
+    for name, (low, high) in _RANGES.items():
+        if sampling.HasField(name):
+            _check_range(name, getattr(sampling, name), low, high)
+    if sampling.HasField("top_p") and sampling.top_p == 0:
+        raise invalid("top_p must be above 0")
+    for bias in sampling.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100)
+
+
+def check_prompt_length(length: int, max_model_len: int) -> None:
+    if length == 0:
+        raise invalid("prompt is empty")
+    if length >= max_model_len:
+        raise invalid(
+            f"prompt has {length} tokens, which leaves no room in the model's context of "
+            f"{max_model_len} (max_model_len)"
+        )
+
+
+def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> None:
+    if token_ids:
+        _check_range(name, min(token_ids), 0, vocab_size - 1)
+        _check_range(name, max(token_ids), 0, vocab_size - 1)
+
+
+def check_count(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise invalid(f"{name} has {count} entries; the limit is {limit}")
+
+
+def _check_lengths(job: link.Job, max_model_len: int) -> None:
+    room = max_model_len - len(job.prompt_ids)
+    if job.max_tokens > room:
+        raise invalid(
+            f"max_tokens is {job.max_tokens}, but a prompt of {len(job.prompt_ids)} tokens leaves "
+            f"{room} in the model's context of {max_model_len} (max_model_len)"
+        )
+    _check_range("max_tokens", job.max_tokens, 0 if job.HasField("prompt_logprobs") else 1, room)
+    _check_range("min_tokens", job.min_tokens, 0, job.max_tokens)
+    check_count("resume.token_ids", len(job.generated_ids), job.max_tokens)
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise invalid(f"{name} must be from {low} to {high}, not {value}")

@@ -1,0 +1,14 @@
+"""The size limits of a request. The .proto files and docs/api.md state the same numbers."""
+
+MESSAGE_BYTES = 16 * 2**20
+INPUT_BYTES = 4 * 2**20
+CONSTRAINT_BYTES = 256 * 2**10
+REQUEST_ID_BYTES = 128
+TOKEN_IDS = 2**20
+CHAT_MESSAGES = 2048
+TOOLS = 128
+STOP_TEXTS = 32
+STOP_TEXT_LENGTH = 256
+STOP_TOKEN_IDS = 256
+LOGIT_BIASES = 1024
+JSON_DEPTH = 64

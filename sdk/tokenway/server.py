@@ -1,0 +1,80 @@
+"""The gRPC server that routers and workers share: limits, health and reflection."""
+
+import asyncio
+import signal
+from collections.abc import Sequence
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tokenway.errors import ServiceError
+from tokenway.server_tls import ServerTls
+from tokenway.transport import MESSAGE_OPTIONS, Options
+
+_SERVER_OPTIONS: Options = [
+    *MESSAGE_OPTIONS,
+    # Otherwise a second server on the port silently takes half of the connections.
+    ("grpc.so_reuseport", 0),
+    # Proxies ping quiet streams far more often than gRPC's default of five minutes allows.
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # Frees the requests of a peer that vanished without closing its connection.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    # Past 1,000 calls that no handler has picked up, gRPC would cancel new ones at random.
+    ("grpc.server.max_pending_requests", 10_000),
+    ("grpc.server.max_pending_requests_hard_limit", 20_000),
+]
+
+
+class GrpcServer:
+    """Live from `start`; ready only once `set_ready` says so."""
+
+    def __init__(
+        self,
+        services: Sequence[str],
+        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+        options: Options | None = None,
+    ) -> None:
+        self.grpc = grpc.aio.server(
+            interceptors=interceptors, options=_SERVER_OPTIONS + (options or [])
+        )
+        self._readiness_names = ("", "readiness", *services)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.grpc)
+
+    async def start(self, address: str, tls: ServerTls | None = None) -> int:
+        """Listen, and return the port."""
+        try:
+            if tls:
+                port = self.grpc.add_secure_port(address, tls.grpc_credentials())
+            else:
+                port = self.grpc.add_insecure_port(address)
+        except RuntimeError:
+            raise ServiceError(
+                f"cannot listen on {address}: the port is in use, or the host is not this machine"
+            ) from None
+        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        await self.set_ready(False)
+        await self.grpc.start()
+        return port
+
+    async def set_ready(self, ready: bool) -> None:
+        response = health_pb2.HealthCheckResponse
+        for name in self._readiness_names:
+            await self._health.set(name, response.SERVING if ready else response.NOT_SERVING)
+
+    async def stop(self, grace: float = 1.0) -> None:
+        await self.grpc.stop(grace)
+
+
+def termination_event() -> asyncio.Event:
+    """An event that SIGTERM and SIGINT set."""
+    event = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
