@@ -39,6 +39,11 @@ def check_job(job: link.Job, worker: link.Description) -> None:
     check_token_ids("logit_bias", list(job.sampling.logit_bias), worker.vocab_size)
     check_token_ids("stop_token_ids", job.stop_token_ids, worker.vocab_size)
     _check_lengths(job, worker.max_model_len)
+    if (needed := len(job.prompt_ids) + job.max_tokens) > worker.max_request_tokens:
+        raise invalid(
+            f"the prompt and max_tokens need {needed} tokens, but the worker's KV pool holds "
+            f"{worker.max_request_tokens}; ask for fewer, or raise kv_cache_memory_bytes"
+        )
     _check_range("logprobs", job.logprobs, 0, worker.max_logprobs)
     _check_range("prompt_logprobs", job.prompt_logprobs, 0, worker.max_logprobs)
     if job.constraint.ByteSize() > limits.CONSTRAINT_BYTES:

@@ -67,7 +67,7 @@ class EngineOptions(StrictModel):
     """Do not use CUDA graphs."""
 
     max_model_len: Annotated[Count, Field(ge=2)] | None = None
-    """Most tokens in a prompt and its answer. Default: the model's, or what the KV pool holds."""
+    """Most tokens in a prompt and its answer. Default: the model's."""
     max_num_seqs: Annotated[Count, Field(le=4096)] | None = None
     """Most requests in one step. Default: 64 on a CPU, 256 on a GPU."""
     max_num_batched_tokens: Annotated[Count, Field(le=2**20)] | None = None

@@ -1,6 +1,8 @@
 """Reading configuration files, whichever editor or shell wrote them."""
 
 import codecs
+import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +43,22 @@ def read_text(path: Path, limit: int = CONFIG_BYTES) -> str:
     return text
 
 
-def read_json(path: Path, limit: int = CONFIG_BYTES) -> Any:
+def read_json(path: Path, limit: int = CONFIG_BYTES, *, lenient: bool = False) -> Any:
+    """`lenient` takes what Python's own writer makes, such as `Infinity` in a checkpoint."""
+    text = read_text(path, limit)
+    if lenient:
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text)
     try:
-        return parse_json(read_text(path, limit))
+        return parse_json(text)
     except JsonError as error:
         raise ConfigError(f"{printable(path)}: {error}") from None
 
 
-def read_json_object(path: Path, limit: int = CONFIG_BYTES) -> dict[str, Any]:
-    value = read_json(path, limit)
+def read_json_object(
+    path: Path, limit: int = CONFIG_BYTES, *, lenient: bool = False
+) -> dict[str, Any]:
+    value = read_json(path, limit, lenient=lenient)
     if not isinstance(value, dict):
         kind = _JSON_KINDS.get(type(value), "a number")
         raise ConfigError(f"{printable(path)}: the top level must be a JSON object, not {kind}")

@@ -100,7 +100,7 @@ class RunResponse(_message.Message):
     def __init__(self, description: _Optional[_Union[Description, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., scheduled: _Optional[_Iterable[_Union[Scheduled, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., load: _Optional[_Union[_fleet_pb2.Load, _Mapping]] = ..., cache_changes: _Optional[_Iterable[_Union[CacheChange, _Mapping]]] = ..., draining: bool = ..., step: _Optional[int] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("boot_id", "model_names", "engine", "weights_digest", "fingerprint", "assets_digest", "vocab_size", "max_model_len", "max_logprobs", "block_size", "max_running", "batch_invariant", "features")
+    __slots__ = ("boot_id", "model_names", "engine", "weights_digest", "fingerprint", "assets_digest", "vocab_size", "max_model_len", "max_logprobs", "block_size", "max_running", "batch_invariant", "features", "max_request_tokens")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAMES_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +114,7 @@ class Description(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     BATCH_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     model_names: _containers.RepeatedScalarFieldContainer[str]
     engine: str
@@ -127,7 +128,8 @@ class Description(_message.Message):
     max_running: int
     batch_invariant: bool
     features: _containers.RepeatedScalarFieldContainer[Feature]
-    def __init__(self, boot_id: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., engine: _Optional[str] = ..., weights_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., assets_digest: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., max_running: _Optional[int] = ..., batch_invariant: bool = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ...) -> None: ...
+    max_request_tokens: int
+    def __init__(self, boot_id: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., engine: _Optional[str] = ..., weights_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., assets_digest: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., max_running: _Optional[int] = ..., batch_invariant: bool = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ..., max_request_tokens: _Optional[int] = ...) -> None: ...
 
 class Scheduled(_message.Message):
     __slots__ = ("id", "cached_tokens")

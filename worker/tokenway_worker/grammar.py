@@ -1,0 +1,73 @@
+"""Structured output: from a constraint to the tokens that may come next."""
+
+import json
+from typing import Any
+
+import llguidance
+from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
+
+from tokenway.errors import invalid
+from tokenway.strict_json import JsonError, parse_json
+from tokenway.v1 import inference_pb2 as pb
+from tokenway.worker.v1 import worker_pb2 as link
+
+# Given free rein, a small model can fill its whole answer with white space.
+_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# The verbose form quotes the whole grammar and the parser's state.
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Grammar:
+    """One request's place in its grammar. `mask` has a bit for each token that may follow."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self.mask = matcher.compute_bitmask()
+
+    def advance(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)
+        self.mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            cause = self._matcher.get_error()[:500]
+            raise invalid(f"constraint failed: {cause}")
+
+
+class GrammarCompiler:
+    def __init__(self, assets: link.TextAssets, vocab_size: int) -> None:
+        # Left to guess, llguidance takes the wrong end token for some models.
+        self._tokenizer = LLTokenizer(
+            assets.tokenizer_json, n_vocab=vocab_size, eos_token=list(assets.eos_token_ids)
+        )
+
+    def compile(self, job: link.Job) -> Grammar:
+        """May take a second, and releases the GIL meanwhile: call it on a thread."""
+        name = f"constraint.{job.constraint.WhichOneof('kind')}"
+        try:
+            source = grammar_source(job.constraint)
+        except Exception as error:  # The GBNF converter raises nothing narrower.
+            raise invalid(f"{name}: {str(error)[:500]}") from None
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        if not matcher.is_error() and not matcher.consume_tokens(list(job.generated_ids)):
+            raise invalid("resume.token_ids do not follow the constraint")
+        grammar = Grammar(matcher)
+        if matcher.is_error():
+            raise invalid(f"{name}: {matcher.get_error()[:500]}")
+        return grammar
+
+
+def grammar_source(constraint: pb.Constraint) -> str:
+    match constraint.WhichOneof("kind"):
+        case "json_schema":
+            schema = parse_json(constraint.json_schema)
+            if not isinstance(schema, dict):
+                raise JsonError("must be a JSON object")
+            return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
+        case "regex":
+            return LLMatcher.grammar_from_regex(constraint.regex)
+        case "grammar":
+            return LLMatcher.grammar_from_lark(gbnf_to_lark.any_to_lark(constraint.grammar))
+        case _:
+            if not constraint.choice.options:
+                raise ValueError("needs at least one option")
+            options = (json.dumps(text, ensure_ascii=False) for text in constraint.choice.options)
+            return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(options)}")

@@ -1,0 +1,81 @@
+"""The CPU backend: records the model once, and replays it in one native call a step."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from tokenway_worker.native.backends.cpu import attention, records, target
+from tokenway_worker.native.backends.cpu.memory import Arena, round_up
+from tokenway_worker.native.backends.cpu.program import run_program
+from tokenway_worker.native.backends.cpu.recorder import Recorder
+from tokenway_worker.native.backends.cpu.records import StepRows
+from tokenway_worker.native.backends.cpu.sampler import run_sampler
+from tokenway_worker.native.backends.cpu.target import LANES, PAGE, PANEL, TILE_ROWS
+from tokenway_worker.native.backends.cpu.threads import Team
+from tokenway_worker.native.backends.interface import Layout
+from tokenway_worker.native.batch import Batch, Ints
+from tokenway_worker.native.model.rope import rope_table
+from tokenway_worker.native.model.transformer import Transformer
+from tokenway_worker.native.sampling import SampleBatch, Sampled
+
+_ELEMENTS = {torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.float32: np.float32(0)}
+
+
+class CpuBackend(Recorder):
+    def __init__(self, layout: Layout, threads: int) -> None:
+        super().__init__(layout)
+        shape = layout.architecture
+        self._element = _ELEMENTS[layout.dtype]
+        self._team = Team(threads)
+        self._sampler_scratch = self._arena.zeros(
+            torch.float32, threads, 2, round_up(shape.vocab_size, LANES)
+        ).numpy()
+        rope = self._arena.zeros(torch.float32, layout.max_length, shape.head_dim)
+        rope.copy_(rope_table(shape, layout.max_length))
+        score_stride = 4 * (round_up(layout.max_length, PANEL) + 3 * LANES)
+        scratch_stride = round_up(attention.scratch_bytes(shape.head_dim, score_stride), 4096)
+        self._shape = np.zeros(1, records.SHAPE)
+        for name in ("hidden_size", "heads", "kv_heads", "head_dim", "norm_epsilon"):
+            self._shape[name] = getattr(shape, name)
+        self._shape["rope"] = rope.data_ptr()
+        self._shape["page_shift"] = (layout.block_size // PAGE).bit_length() - 1
+        self._shape["scratch"] = self._arena.zeros(torch.uint8, threads, scratch_stride).data_ptr()
+        self._shape["scratch_stride"] = scratch_stride
+        self._shape["score_stride"] = score_stride
+
+    def arithmetic(self) -> str:
+        return f"cpu kernels {target.SOURCE_DIGEST} on {target.instruction_set()}"
+
+    def prepare(self, model: Transformer, blocks: int) -> None:
+        shape, pages = self.layout.architecture, blocks * self.layout.block_size // PAGE
+        size = (shape.layers, shape.kv_heads, 2, pages, PAGE * shape.head_dim)
+        self.cache = Arena().zeros(self.layout.dtype, *size)
+        self._shape["pages"] = pages
+        hidden = model.hidden_states()
+        self._forward_program = self._take_program()
+        self._logits: torch.Tensor = model.logits(self.gather(hidden))[:, : shape.vocab_size]
+        self._logits_program = self._take_program()
+
+    def forward(self, batch: Batch) -> None:
+        tiles = batch.tiles(TILE_ROWS)
+        rows = StepRows(batch.token_ids, batch.positions, batch.tables, batch.blocks, tiles)
+        program = self._forward_program
+        self._team.run(run_program, len(program), self._element, program, self._shape, rows)
+
+    def logits(self, rows: Ints) -> torch.Tensor:
+        program, chosen = self._logits_program, StepRows(rows, rows, rows, rows, rows)
+        self._team.run(run_program, len(program), self._element, program, self._shape, chosen)
+        return self._logits[: len(rows)]
+
+    def sample(self, logits: torch.Tensor, batch: SampleBatch) -> Callable[[], Sampled]:
+        size = (len(batch.rows), batch.logprob_width)
+        results = np.empty(size[0], np.int32), np.zeros(size, np.float32), np.zeros(size, np.int32)
+        source = (logits.data_ptr(), 4 * logits.stride(0), logits.shape[1])
+        edits = (batch.edit_ids, batch.edit_scales, batch.edit_offsets)
+        scratch = self._sampler_scratch
+        self._team.run(run_sampler, 1, source, batch.rows, edits, batch.masks, scratch, results)
+        return lambda: Sampled(*results)
+
+    def close(self) -> None:
+        self._team.close()

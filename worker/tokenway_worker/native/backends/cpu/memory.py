@@ -1,0 +1,43 @@
+"""Zeroed memory at fixed addresses, on huge pages where the system has them."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+
+_CHUNK_BYTES = 64 * 2**20
+_HUGE_PAGE = 2 * 2**20
+_SLACK = 256
+"""Bytes after each allocation that a whole-vector load may run into."""
+
+
+class Arena:
+    """Allocations lie one after another and last as long as the arena."""
+
+    def __init__(self) -> None:
+        self._chunks: list[torch.Tensor] = []
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        taken = round_up(size + _SLACK, 64)
+        if taken > len(self._free):
+            self._free = _map(max(taken, _CHUNK_BYTES))
+            self._chunks.append(self._free)
+        tensor, self._free = self._free[:size], self._free[taken:]
+        return tensor.view(dtype).view(shape)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _map(size: int) -> torch.Tensor:
+    """Pages take up no memory until they are written."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    return whole[-whole.data_ptr() % _HUGE_PAGE :]

@@ -1,0 +1,120 @@
+"""The register tile in which every product accumulates: weights, scores and values alike.
+
+Each output lane sums its own terms in order. So its bits do not depend on the tile's height, on the
+rows beside it, or on the thread.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic, models, register_model
+
+from tokenway_worker.native.backends.cpu import llvm
+from tokenway_worker.native.backends.cpu.llvm import F32, FLOATS, I16, I32, I64, Builder, Type, Value
+from tokenway_worker.native.backends.cpu.target import LANES, TILE_VECTORS, inlined
+from tokenway_worker.native.backends.cpu.vectors import Element
+
+Tile = Any
+TILE_COLUMNS = TILE_VECTORS * LANES
+_INT = types.int64
+
+
+class _TileType(types.Type):  # type: ignore[misc]
+    def __init__(self, rows: int) -> None:
+        super().__init__(f"tile{rows}")
+        self.rows = rows
+
+    def cells(self) -> "enumerate[tuple[int, int]]":
+        return enumerate(itertools.product(range(self.rows), range(TILE_VECTORS)))
+
+
+@register_model(_TileType)
+class _TileModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, tile: _TileType) -> None:
+        super().__init__(manager, tile, ir.ArrayType(FLOATS, tile.rows * TILE_VECTORS))
+
+
+@intrinsic(prefer_literal=True)
+def zero_tile(_: Any, rows: Type) -> Any:
+    zeros = ir.Constant(ir.ArrayType(FLOATS, rows.literal_value * TILE_VECTORS), None)
+    return llvm.emitter(_TileType(rows.literal_value), (rows,), lambda *_: zeros)
+
+
+@intrinsic
+def store_tile(_: Any, tile: Type, address: Type, stride: Type) -> Any:
+    def body(builder: Builder, totals: Value, address: Value, stride: Value) -> None:
+        for cell, (row, vector) in tile.cells():
+            offset = builder.add(builder.mul(stride, I64(row)), I64(4 * LANES * vector))
+            llvm.store(builder, builder.add(address, offset), builder.extract_value(totals, cell))
+
+    return llvm.emitter(types.none, (tile, _INT, _INT), body)
+
+
+@intrinsic
+def _step(_: Any, element: Type, tile: Type, a: Type, stride: Type, b0: Type, b1: Type) -> Any:
+    def body(builder: Builder, _: Value, totals: Value, a: Value, stride: Value, *b: Value) -> Value:
+        columns = [_load_columns(builder, element, address) for address in b[:TILE_VECTORS]]
+        combine = functools.partial(_pair_dot if llvm.is_paired(element) else _product, builder)
+        for cell, (row, vector) in tile.cells():
+            address = builder.add(a, builder.mul(stride, I64(row)))
+            left = llvm.broadcast(builder, llvm.load(builder, address, F32))
+            total = combine(builder.extract_value(totals, cell), left, columns[vector])
+            totals = builder.insert_value(totals, total, cell)
+        return totals
+
+    return llvm.emitter(tile, (element, tile, _INT, _INT, _INT, _INT), body)
+
+
+def _load_columns(builder: Builder, element: Type, address: Value) -> Value:
+    if element == llvm.FLOAT32 or llvm.is_paired(element):
+        return llvm.load(builder, address, FLOATS)
+    return llvm.widen(builder, element, llvm.load(builder, address, ir.VectorType(I16, LANES)))
+
+
+def _product(builder: Builder, total: Value, a: Value, b: Value) -> Value:
+    return llvm.multiply_add(builder, a, b, total)
+
+
+def _pair_dot(builder: Builder, total: Value, a: Value, b: Value) -> Value:
+    pairs = [builder.bitcast(x, llvm.Spelled("<32 x bfloat>")) for x in (b, a)]
+    return llvm.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+
+
+@intrinsic
+def _prefetch(_: Any, address: Type) -> Any:
+    def body(builder: Builder, address: Value) -> None:
+        pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+        for_reading, into_level_two, as_data = I32(0), I32(2), I32(1)
+        arguments = (pointer, for_reading, into_level_two, as_data)
+        llvm.call(builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
+
+    return llvm.emitter(types.none, (_INT,), body)
+
+
+@inlined
+def accumulate(
+    element: Element,
+    tile: Tile,
+    steps: int,
+    left: tuple[int, int],
+    right: tuple[int, int, int],
+    ahead: tuple[int, int, int],
+) -> Tile:
+    """Add `steps` terms to each sum of the tile.
+
+    `left` is the address of the first row, which gives four bytes a step, and the stride of rows.
+    `right` is the addresses of two vectors of columns, and their stride from step to step.
+    `ahead` is, in the same form, memory to fetch meanwhile because it is needed next.
+    """
+    a, row_stride = left
+    b0, b1, stride = right
+    next0, next1, next_stride = ahead
+    for step in range(steps):
+        _prefetch(next0 + step * next_stride)
+        _prefetch(next1 + step * next_stride)
+        offset = step * stride
+        tile = _step(element, tile, a + 4 * step, row_stride, b0 + offset, b1 + offset)
+    return tile
