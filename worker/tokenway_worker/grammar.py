@@ -34,6 +34,8 @@ class Grammar:
 
 class GrammarCompiler:
     def __init__(self, assets: link.TextAssets, vocab_size: int) -> None:
+        if not assets.eos_token_ids:
+            raise ValueError("the model names no end token")
         # Left to guess, llguidance takes the wrong end token for some models.
         self._tokenizer = LLTokenizer(
             assets.tokenizer_json, n_vocab=vocab_size, eos_token=list(assets.eos_token_ids)

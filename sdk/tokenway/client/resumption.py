@@ -58,6 +58,7 @@ class Resumption:
         self._targets = targets
         self._failures = 0
         self._failing_since = 0.0
+        self._interrupted = False
         self._prompt_logprobs_to_skip = 0
 
     def next_request(self) -> pb.GenerateRequest:
@@ -77,6 +78,8 @@ class Resumption:
             self._request.resume.state = response.started.resume_state
         elif event == "delta":
             self._failures = 0
+            if response.delta.resume_state:
+                self._request.resume.state = response.delta.resume_state
             if self._prompt_logprobs_to_skip:
                 repeated = min(self._prompt_logprobs_to_skip, len(response.delta.prompt_logprobs))
                 del response.delta.prompt_logprobs[:repeated]
@@ -86,8 +89,10 @@ class Resumption:
 
     def pause_after(self, error: TokenwayError) -> float:
         """The seconds to wait before the next call. Raises `error` if there should be none."""
-        started = self._request.HasField("resume")
-        if not error.retryable or (error.retry_after is not None and not started):
+        started, is_busy = self._request.HasField("resume"), error.retry_after is not None
+        # A busy fleet is waited for only by an answer that was interrupted.
+        self._interrupted |= started and not is_busy
+        if not error.retryable or (is_busy and not self._interrupted):
             raise error from None
         if self._failures == 0:
             self._failing_since = time.monotonic()

@@ -35,6 +35,8 @@ class Layout:
 
 class Backend(Operations, Protocol):
     layout: Layout
+    is_invariant: bool
+    """Whether a row's bits are the same in any batch."""
     cache: torch.Tensor
     """The KV pool, in the backend's own order."""
 

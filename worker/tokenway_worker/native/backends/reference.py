@@ -17,6 +17,8 @@ from tokenway_worker.native.sampling import MIX_ROUNDS, NOT_FINITE, SampleBatch,
 
 
 class ReferenceBackend(TensorWeights):
+    is_invariant = False
+
     def __init__(self, layout: Layout, device: str = "cpu") -> None:
         super().__init__(device, layout.dtype)
         self.layout = layout

@@ -23,6 +23,8 @@ _ELEMENTS = {torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.flo
 
 
 class CpuBackend(Recorder):
+    is_invariant = True
+
     def __init__(self, layout: Layout, threads: int) -> None:
         super().__init__(layout)
         shape = layout.architecture

@@ -1,0 +1,188 @@
+"""`InferenceService` and `FleetService`."""
+
+import asyncio
+import contextlib
+import urllib.parse
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NoReturn
+
+import grpc
+
+from tokenway.errors import TokenwayError, invalid, printable, quoted, unavailable
+from tokenway.transport import PUSHBACK_KEY
+from tokenway.v1 import fleet_pb2, fleet_pb2_grpc, inference_pb2_grpc
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_router.call import CANCELLED, Call, new_request_id
+from tokenway_router.router import Router
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+SERVICE_NAMES = (
+    pb.DESCRIPTOR.services_by_name["InferenceService"].full_name,
+    fleet_pb2.DESCRIPTOR.services_by_name["FleetService"].full_name,
+)
+_BATCH_BYTES = 2**20
+_MAX_OPEN_PER_CALL = 10_000
+
+
+class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        metadata = _metadata(context)
+        request_id = request.request_id or metadata.get("x-request-id") or new_request_id()
+        request.request_id = printable(request_id)
+        tenant = self._router.authenticate(metadata.get("authorization", ""))
+        with self._router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
+            call.submit(request, _time_left(context), metadata.get("traceparent", ""))
+            while call.generations:
+                for event in await call.collect() or [_heartbeat(request.request_id)]:
+                    if event.HasField("failed"):
+                        await _abort(context, TokenwayError.from_proto(event.failed), request_id)
+                    await context.write(event)
+
+    async def GenerateMany(self, _commands: object, context: Context) -> None:
+        metadata = _metadata(context)
+        tenant = self._router.authenticate(metadata.get("authorization", ""))
+        with self._router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
+            reader = _CommandReader(call, context, metadata.get("traceparent", ""))
+            try:
+                while call.generations or not reader.has_ended:
+                    events = await call.collect()
+                    if reader.error:
+                        await _abort(context, reader.error)
+                    for batch in _batches(events or ([] if reader.has_ended else [_heartbeat("")])):
+                        await context.write(pb.GenerateManyResponse(responses=batch))
+                    reader.has_room.set()
+                    if self._router.draining and not (call.generations or reader.has_ended):
+                        await _abort(context, unavailable("the router is shutting down"))
+            finally:
+                reader.stop()
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        tenant = self._router.authenticate(_metadata(context).get("authorization", ""))
+        try:
+            return await self._router.tokenize(request, tenant)
+        except TokenwayError as error:
+            await _abort(context, error)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        tenant = self._router.authenticate(_metadata(context).get("authorization", ""))
+        try:
+            return await self._router.detokenize(request, tenant)
+        except TokenwayError as error:
+            await _abort(context, error)
+
+    async def ListModels(self, _request: object, _context: Context) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=self._router.catalog.list_models())
+
+
+class FleetService(fleet_pb2_grpc.FleetServiceServicer):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def ListWorkers(self, _request: object, _context: Context) -> fleet_pb2.ListWorkersResponse:
+        return fleet_pb2.ListWorkersResponse(workers=self._router.pool.describe())
+
+
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses every call but a health check before its message is read, reflection included."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: Any
+    ) -> Any:
+        if not details.method.startswith("/grpc.health.v1.Health/"):
+            try:
+                self._router.authenticate(dict(details.invocation_metadata).get("authorization", ""))
+            except TokenwayError as error:
+                refusal = error
+
+                async def refuse(_requests: object, context: Context) -> None:
+                    await _abort(context, refusal)
+
+                return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+
+class _CommandReader:
+    """Its pending read is left to end with the call: grpc.aio leaks one that is cancelled."""
+
+    def __init__(self, call: Call, context: Context, traceparent: str) -> None:
+        self.has_ended = False
+        self.error: TokenwayError | None = None
+        self.has_room = asyncio.Event()
+        self._call, self._context, self._traceparent = call, context, traceparent
+        self._task = asyncio.create_task(self._read())
+
+    def stop(self) -> None:
+        self.has_ended = True
+        self.has_room.set()
+
+    async def _read(self) -> None:
+        try:
+            while isinstance(command := await self._context.read(), pb.GenerateManyRequest):
+                # A client that sends and never reads is slowed down, not buffered for.
+                while len(self._call.generations) >= _MAX_OPEN_PER_CALL and not self.has_ended:
+                    self.has_room.clear()
+                    await self.has_room.wait()
+                if self.has_ended:
+                    return
+                self._obey(command)
+        except TokenwayError as error:
+            self.error = error
+        except Exception:
+            self.error = invalid("a message could not be read")
+        self.has_ended = True
+        self._call.wake()
+
+    def _obey(self, command: pb.GenerateManyRequest) -> None:
+        running, request = self._call.generations, command.generate
+        if command.HasField("cancel"):
+            if generation := running.get(command.cancel.request_id):
+                generation.fail(CANCELLED)
+            return
+        if not request.request_id:
+            raise invalid("each command must be a cancel, or a generate with a request_id")
+        if request.request_id in running:
+            raise invalid(f"request_id {quoted(request.request_id)} is already running")
+        timeout = _time_left(self._context)
+        if command.HasField("timeout"):
+            timeout = command.timeout.seconds + command.timeout.nanos / 1e9
+        self._call.submit(request, timeout, command.traceparent or self._traceparent)
+
+
+def _metadata(context: Context) -> dict[str, Any]:
+    return {key: value for key, value in context.invocation_metadata() or ()}  # noqa: C416
+
+
+def _time_left(context: Context) -> float | None:
+    left: float | None = context.time_remaining()
+    return None if left is None else max(left, 1e-6)
+
+
+def _heartbeat(request_id: str) -> pb.GenerateResponse:
+    return pb.GenerateResponse(request_id=request_id, heartbeat=pb.Heartbeat())
+
+
+def _batches(events: list[pb.GenerateResponse]) -> Iterator[list[pb.GenerateResponse]]:
+    start = size = 0
+    for index, event in enumerate(events):
+        size += event.ByteSize()
+        if size > _BATCH_BYTES or index + 1 == len(events):
+            yield events[start : index + 1]
+            start, size = index + 1, 0
+
+
+async def _abort(context: Context, error: TokenwayError, request_id: str = "-") -> NoReturn:
+    # The id also tells a client that this status is the router's, and not a proxy's cut.
+    trailers = [("x-request-id", urllib.parse.quote(printable(request_id)[:128]))]
+    if error.retry_after:
+        trailers.append((PUSHBACK_KEY, str(round(1000 * error.retry_after))))
+    await context.abort(error.code, printable(error.message)[:700], tuple(trailers))
+    raise AssertionError("abort always raises")

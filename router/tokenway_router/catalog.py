@@ -1,0 +1,103 @@
+"""Model names: which exist, and what stands behind each."""
+
+import asyncio
+from collections import Counter
+
+from grpc import StatusCode
+
+from tokenway.config.deployment import ModelConfig
+from tokenway.errors import TokenwayError, invalid, quoted, unavailable
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_router.pool.pool import Pool
+from tokenway_router.preparation import ServedModel
+from tokenway_router.settings import RouterSettings
+
+
+def other_weights(name: str) -> TokenwayError:
+    message = f"the workers of {name} now have other weights, so this answer cannot continue"
+    return TokenwayError(StatusCode.FAILED_PRECONDITION, message)
+
+
+class Catalog:
+    def __init__(self, settings: RouterSettings, pool: Pool) -> None:
+        self.ongoing: Counter[str] = Counter()
+        self._settings, self._pool = settings, pool
+        self._declared = {model.served_name: model for model in settings.models}
+        self._undeclared = ModelConfig(model="undeclared")
+        self._changed = asyncio.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        """With declared models a router is ready at once: its requests are what start workers."""
+        return bool(self._declared) or any(not w.draining for w in self._pool.workers.values())
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def wait_seconds(self, name: str) -> float:
+        is_cold = name in self._declared and not self._pool.serving(name)
+        return self._settings.cold_start_seconds if is_cold else self._settings.worker_wait_seconds
+
+    async def name_for(self, asked: str, is_resume: bool = False) -> str:
+        """The first name of the model that a client means."""
+        try:
+            async with asyncio.timeout(self._settings.worker_wait_seconds):
+                while (name := self._match(asked, is_resume)) is None:
+                    await self._changed.wait()
+        except TimeoutError:
+            raise unavailable("no worker has connected; `tokenway status` shows why") from None
+        return name
+
+    async def served(self, name: str, weights: str = "") -> ServedModel:
+        """Waits a bounded time for a worker."""
+        seconds = self.wait_seconds(name)
+        try:
+            async with asyncio.timeout(seconds):
+                while not (workers := self._pool.serving(name)):
+                    await self._changed.wait()
+        except TimeoutError:
+            raise unavailable(f"no worker has served {name} for {seconds:g} seconds") from None
+        if weights:
+            workers = [each for each in workers if each.description.weights_digest == weights]
+            if not workers:
+                raise other_weights(name)
+        # While two versions share a name, this choice spreads requests over both.
+        worker = min(workers, key=lambda each: (each.requests, each.last_chosen))
+        config = self._declared.get(name, self._undeclared)
+        return ServedModel(name, worker.description, worker.text, config)
+
+    def list_models(self) -> list[pb.Model]:
+        live = {name for w in self._pool.workers.values() for name in w.description.model_names}
+        return [self._describe(name) for name in sorted(live | self._declared.keys())]
+
+    def _match(self, asked: str, is_resume: bool) -> str | None:
+        """None while the router may yet hear of it."""
+        seen = self._pool.seen_names
+        if asked in self._declared:
+            return asked
+        if asked in seen:
+            return seen[asked]
+        live = {worker.description.model_names[0] for worker in self._pool.workers.values()}
+        names = sorted((live | self._declared.keys()) or set(seen.values()))
+        if not names or is_resume:
+            return None
+        if asked:
+            message = f"the model {quoted(asked)} is not served; there is: {', '.join(names)}"
+            raise TokenwayError(StatusCode.NOT_FOUND, message)
+        if len(names) > 1:
+            raise invalid(f"model must be one of: {', '.join(names)}")
+        return names[0]
+
+    def _describe(self, name: str) -> pb.Model:
+        workers, first_name = self._pool.serving(name), self._pool.seen_names.get(name, name)
+        model = pb.Model(
+            name=name, ready_workers=len(workers), ongoing_requests=self.ongoing[first_name]
+        )
+        if workers:
+            config, worker = self._declared.get(first_name, self._undeclared), workers[0].description
+            served = ServedModel(name, worker, workers[0].text, config)
+            model.default_sampling.CopyFrom(served.default_sampling())
+            model.max_model_len, model.vocab_size = worker.max_model_len, worker.vocab_size
+            model.max_logprobs = worker.max_logprobs
+        return model

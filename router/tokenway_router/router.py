@@ -1,0 +1,133 @@
+"""The one path that the gRPC and HTTP APIs both translate to."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tokenway import limits
+from tokenway.errors import unavailable
+from tokenway.job_rules import check_count, check_token_ids
+from tokenway.tracing import Tracing
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_router.call import Call
+from tokenway_router.catalog import Catalog
+from tokenway_router.generation import Services
+from tokenway_router.metrics import RouterMetrics
+from tokenway_router.placement import Placer
+from tokenway_router.pool.discovery import Resolver, resolve_with_system
+from tokenway_router.pool.pool import Pool
+from tokenway_router.preparation import ServedModel, check_sizes
+from tokenway_router.quotas import Quotas
+from tokenway_router.settings import TICK_SECONDS, RouterSettings
+from tokenway_router.tenants import ANONYMOUS, Tenant
+
+Reply = TypeVar("Reply")
+
+
+class Router:
+    def __init__(self, settings: RouterSettings, resolve: Resolver = resolve_with_system) -> None:
+        tracing = Tracing("tokenway-router")
+        self.settings = settings
+        self.changed = asyncio.Event()
+        """Set whenever `is_ready` may have changed."""
+        self.pool = Pool(settings, self._on_pool_change, resolve)
+        self.catalog = Catalog(settings, self.pool)
+        self.metrics = RouterMetrics(self.pool, self.catalog)
+        self._services = Services(
+            self.catalog,
+            Placer(settings, self.pool, self.catalog),
+            Quotas(settings.max_requests, settings.tenants.all if settings.tenants else ()),
+            self.metrics,
+            tracing,
+            ThreadPoolExecutor(4, "text"),
+        )
+        self._calls: set[Call] = set()
+        self._ticker = asyncio.create_task(self._tick())
+
+    @property
+    def draining(self) -> bool:
+        return self._services.draining
+
+    @property
+    def is_ready(self) -> bool:
+        return self.catalog.is_ready and not self.draining
+
+    def authenticate(self, authorization: str) -> Tenant:
+        tenants = self.settings.tenants
+        return tenants.authenticate(authorization) if tenants else ANONYMOUS
+
+    def open_call(self, tenant: Tenant) -> Call:
+        self._calls.add(call := Call(self._services, tenant, self._calls.discard))
+        return call
+
+    async def tokenize(self, request: pb.TokenizeRequest, tenant: Tenant) -> pb.TokenizeResponse:
+        def encode(model: ServedModel) -> pb.TokenizeResponse:
+            text, style, is_chat = model.text, model.config.prompt_format, request.HasField("chat")
+            source = text.render(request.chat, style, int(time.time())) if is_chat else request.prompt
+            if request.HasField("add_special_tokens"):
+                ids = text.encode(source, request.add_special_tokens)
+            else:
+                ids = text.encode_chat(source, style, None) if is_chat else text.encode(source, True)
+            return pb.TokenizeResponse(token_ids=ids, max_model_len=model.worker.max_model_len)
+
+        check_sizes(request)
+        return await self._with_text(request.model, tenant, request.ByteSize(), encode)
+
+    async def detokenize(self, request: pb.DetokenizeRequest, tenant: Tenant) -> pb.DetokenizeResponse:
+        def decode(model: ServedModel) -> pb.DetokenizeResponse:
+            ids = list(request.token_ids)
+            check_token_ids("token_ids", ids, model.worker.vocab_size)
+            text = model.text.vocabulary.decode(ids, request.skip_special_tokens)
+            return pb.DetokenizeResponse(text=text)
+
+        check_count("token_ids", len(request.token_ids), limits.TOKEN_IDS)
+        return await self._with_text(request.model, tenant, request.ByteSize(), decode)
+
+    async def drain(self) -> None:
+        """Refuse new requests, and let the others finish or else tell their clients to resume."""
+        self._services.draining = True
+        self.changed.set()
+        deadline = time.monotonic() + self.settings.drain_seconds
+        while self._services.quotas.total and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        for call in list(self._calls):
+            call.fail_all(unavailable("the router is shutting down; resume on another"))
+            call.wake()
+
+    async def close(self) -> None:
+        self._ticker.cancel()
+        await self.pool.close()
+        self._services.text_threads.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(self._services.tracing.close)
+
+    async def _with_text(
+        self, asked: str, tenant: Tenant, size: int, work: Callable[[ServedModel], Reply]
+    ) -> Reply:
+        services = self._services
+        with contextlib.ExitStack() as held:
+            services.quotas.acquire(tenant, size)
+            held.callback(services.quotas.release, tenant, size)
+            name = await self.catalog.name_for(asked)
+            # Counted, so that a model at zero replicas gets the worker that has its tokenizer.
+            self.catalog.ongoing[name] += 1
+            held.callback(self.catalog.ongoing.subtract, [name])
+            model = await self.catalog.served(name)
+            return await asyncio.get_running_loop().run_in_executor(services.text_threads, work, model)
+
+    def _on_pool_change(self) -> None:
+        self.changed.set()
+        self.catalog.notify()
+        self._services.placer.vacate_draining()
+        self._services.placer.retry_all()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self.pool.tick()
+            self._services.placer.vacate_draining()
+            self._services.placer.retry_all()
+            for call in list(self._calls):
+                call.tick(self.settings)

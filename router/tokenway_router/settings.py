@@ -1,0 +1,37 @@
+"""A router's settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenway.config.deployment import ModelConfig
+from tokenway.server_tls import ServerTls
+from tokenway.transport import ClientTls
+from tokenway_router.tenants import Tenants
+
+TICK_SECONDS = 0.25
+"""Timeouts count ticks, not time, so a router that was itself paused blames nobody."""
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    workers: Sequence[str] = ()
+    models: Sequence[ModelConfig] = ()
+    host: str = "127.0.0.1"
+    grpc_port: int = 50051
+    http_port: int = 8000
+    tls: ServerTls | None = None
+    worker_tls: ClientTls | None = None
+    tenants: Tenants | None = None
+    routing: str = "first-token"
+    max_requests: int = 4096
+    max_crashes: int = 2
+    """A request is given up when this many workers have died under it without a new token."""
+    worker_wait_seconds: float = 30.0
+    cold_start_seconds: float = 600.0
+    """How long a request waits for the first worker of a declared model."""
+    worker_silence_seconds: float = 5.0
+    slow_reader_seconds: float = 60.0
+    heartbeat_seconds: float = 10.0
+    dns_seconds: float = 2.0
+    drain_seconds: float = 30.0
+    max_connection_age_seconds: float | None = None

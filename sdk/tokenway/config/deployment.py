@@ -1,0 +1,153 @@
+"""A deployment: the one validated form that every file format and Python object becomes."""
+
+import string
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from tokenway import limits
+from tokenway.config.engine_options import (
+    AnyCase,
+    Count,
+    Integer,
+    SamplingDefaults,
+    StrictModel,
+    Text,
+)
+
+ENGINES = ("native", "vllm", "sglang")
+MAX_REPLICAS = 1024
+Replicas = Annotated[Integer, Field(ge=0, le=MAX_REPLICAS)]
+Seconds = Annotated[float, Field(ge=0, le=1e7)]
+Positive = Annotated[float, Field(gt=0, le=1e7)]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_TEXT_LENGTH)]
+
+
+def _as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+class PromptFormat(StrictModel):
+    """Replaces a model's chat template, as in ray-llm."""
+
+    system: str
+    user: str
+    assistant: str
+    trailing_assistant: str
+    default_system_message: str = ""
+    system_in_user: bool = False
+    add_system_tags_even_if_message_is_empty: bool = False
+    strip_whitespace: bool = True
+
+    @model_validator(mode="after")
+    def _placeholders(self) -> Self:
+        for role in ("system", "user", "assistant"):
+            parts = string.Formatter().parse(getattr(self, role))
+            found = {(name, spec, conv) for _, name, spec, conv in parts if name is not None}
+            names = ["instruction", "system"][: 2 if role == "user" and self.system_in_user else 1]
+            if found != {(name, "", None) for name in names}:
+                wanted = " and ".join(f"{{{name}}}" for name in names)
+                raise ValueError(f"{role} must hold {wanted} and no other placeholder")
+        return self
+
+
+class Autoscaling(StrictModel):
+    """Ray Serve's parameters, under their current names."""
+
+    min_replicas: Replicas = 1
+    initial_replicas: Replicas | None = None
+    max_replicas: Annotated[Replicas, Field(ge=1)] = 1
+    target_ongoing_requests: Positive = 2
+    metrics_interval_s: Annotated[Seconds, Field(ge=0.05)] = 10
+    look_back_period_s: Positive = 30
+    upscaling_factor: Positive = 1
+    downscaling_factor: Positive = 1
+    upscale_delay_s: Seconds = 30
+    downscale_delay_s: Seconds = 600
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not self.min_replicas <= self.initial <= self.max_replicas:
+            raise ValueError("needs min_replicas <= initial_replicas <= max_replicas")
+        return self
+
+    @property
+    def initial(self) -> int:
+        return self.min_replicas if self.initial_replicas is None else self.initial_replicas
+
+
+class Resources(StrictModel):
+    """What each replica gets."""
+
+    gpus: Annotated[Integer, Field(ge=0, le=64)] | None = None
+    """Default: the tensor-parallel size where there are GPUs, and none elsewhere."""
+    cpus: Positive | None = None
+    """Default: an equal share of the cores."""
+    accelerator: Text | None = None
+    """The kind of GPU, which selects Kubernetes nodes."""
+
+
+class ModelConfig(StrictModel):
+    model: Text
+    """A folder, or a repository on the Hugging Face Hub."""
+    name: Text | None = None
+    """What clients ask for. Default: `served_model_name`, or else `model`."""
+    engine: Annotated[Literal["native", "vllm", "sglang"], AnyCase] = "native"
+    engine_args: dict[str, Any] = Field(default_factory=dict)
+    """The engine's options. A file may give the path of a sidecar instead."""
+    python: Text | None = None
+    """The interpreter of the environment that holds the engine."""
+    env: dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")],
+        Annotated[str, BeforeValidator(_as_text)],
+    ] = Field(default_factory=dict)
+    """Environment variables of the workers."""
+    prompt_format: PromptFormat | None = None
+    stop: Annotated[list[Stop], Field(max_length=limits.STOP_TEXTS)] = Field(default_factory=list)
+    """Added to every request's stops."""
+    sampling: SamplingDefaults = SamplingDefaults()
+    """Defaults under a request's own values."""
+    max_ongoing_requests: Count | None = None
+    """The most requests that a router gives one replica. Others wait in the router."""
+    max_queued_requests: Annotated[Integer, Field(ge=0)] | None = None
+    """The most requests that wait in a router."""
+    resources: Resources = Resources()
+    replicas: Annotated[Replicas, Field(ge=1)] | None = None
+    """A fixed number of replicas. Default: 1."""
+    autoscaling: Autoscaling | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_scale(self) -> Self:
+        if self.replicas is not None and self.autoscaling is not None:
+            raise ValueError("give replicas or autoscaling, not both")
+        return self
+
+    @property
+    def served_name(self) -> str:
+        named = self.engine_args.get("served_model_name")
+        return str(self.name or (named[0] if isinstance(named, list) else named) or self.model)
+
+    @property
+    def scaling(self) -> Autoscaling:
+        count = self.replicas or 1
+        return self.autoscaling or Autoscaling(min_replicas=count, max_replicas=count)
+
+
+class HttpOptions(StrictModel):
+    host: Text | None = None
+    port: Annotated[Integer, Field(ge=0, le=65535)] | None = None
+
+
+class Deployment(StrictModel):
+    models: Annotated[list[ModelConfig], Field(min_length=1)]
+    http_options: HttpOptions = HttpOptions()
+
+    @field_validator("models")
+    @classmethod
+    def _distinct(cls, models: list[ModelConfig]) -> list[ModelConfig]:
+        seen: set[str] = set()
+        for model in models:
+            if model.served_name in seen:
+                raise ValueError(f"the model id {model.served_name!r} is given twice")
+            seen.add(model.served_name)
+        return models
