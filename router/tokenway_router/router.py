@@ -36,7 +36,7 @@ class Router:
         self.pool = Pool(settings, self._on_pool_change, resolve)
         self.catalog = Catalog(settings, self.pool)
         self.metrics = RouterMetrics(self.pool, self.catalog)
-        self._services = Services(
+        self.services = Services(
             self.catalog,
             Placer(settings, self.pool, self.catalog),
             Quotas(settings.max_requests, settings.tenants.all if settings.tenants else ()),
@@ -44,12 +44,12 @@ class Router:
             tracing,
             ThreadPoolExecutor(4, "text"),
         )
-        self._calls: set[Call] = set()
+        self.calls: set[Call] = set()
         self._ticker = asyncio.create_task(self._tick())
 
     @property
     def draining(self) -> bool:
-        return self._services.draining
+        return self.services.draining
 
     @property
     def is_ready(self) -> bool:
@@ -60,7 +60,7 @@ class Router:
         return tenants.authenticate(authorization) if tenants else ANONYMOUS
 
     def open_call(self, tenant: Tenant) -> Call:
-        self._calls.add(call := Call(self._services, tenant, self._calls.discard))
+        self.calls.add(call := Call(self.services, tenant, self.calls.discard))
         return call
 
     async def tokenize(self, request: pb.TokenizeRequest, tenant: Tenant) -> pb.TokenizeResponse:
@@ -88,25 +88,25 @@ class Router:
 
     async def drain(self) -> None:
         """Refuse new requests, and let the others finish or else tell their clients to resume."""
-        self._services.draining = True
+        self.services.draining = True
         self.changed.set()
         deadline = time.monotonic() + self.settings.drain_seconds
-        while self._services.quotas.total and time.monotonic() < deadline:
+        while self.services.quotas.total and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        for call in list(self._calls):
+        for call in list(self.calls):
             call.fail_all(unavailable("the router is shutting down; resume on another"))
             call.wake()
 
     async def close(self) -> None:
         self._ticker.cancel()
         await self.pool.close()
-        self._services.text_threads.shutdown(wait=False, cancel_futures=True)
-        await asyncio.to_thread(self._services.tracing.close)
+        self.services.text_threads.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(self.services.tracing.close)
 
     async def _with_text(
         self, asked: str, tenant: Tenant, size: int, work: Callable[[ServedModel], Reply]
     ) -> Reply:
-        services = self._services
+        services = self.services
         with contextlib.ExitStack() as held:
             services.quotas.acquire(tenant, size)
             held.callback(services.quotas.release, tenant, size)
@@ -120,14 +120,14 @@ class Router:
     def _on_pool_change(self) -> None:
         self.changed.set()
         self.catalog.notify()
-        self._services.placer.vacate_draining()
-        self._services.placer.retry_all()
+        self.services.placer.vacate_draining()
+        self.services.placer.retry_all()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.pool.tick()
-            self._services.placer.vacate_draining()
-            self._services.placer.retry_all()
-            for call in list(self._calls):
+            self.services.placer.vacate_draining()
+            self.services.placer.retry_all()
+            for call in list(self.calls):
                 call.tick(self.settings)

@@ -1,7 +1,5 @@
 """The gRPC server that routers and workers share: limits, health and reflection."""
 
-import asyncio
-import signal
 from collections.abc import Sequence
 
 import grpc
@@ -70,11 +68,3 @@ class GrpcServer:
 
     async def stop(self, grace: float = 1.0) -> None:
         await self.grpc.stop(grace)
-
-
-def termination_event() -> asyncio.Event:
-    """An event that SIGTERM and SIGINT set."""
-    event = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, event.set)
-    return event

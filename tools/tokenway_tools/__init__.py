@@ -1,0 +1,27 @@
+"""Running Tokenway from Python."""
+
+from tokenway.config.deployment import Autoscaling, ModelConfig, PromptFormat, Resources
+from tokenway.config.deployment_files import Source
+
+__all__ = ["Autoscaling", "ModelConfig", "PromptFormat", "Resources", "serve"]
+
+
+def serve(
+    models: Source,
+    *,
+    host: str | None = None,
+    grpc_port: int | None = None,
+    http_port: int | None = None,
+    device: str | None = None,
+) -> None:
+    """`tokenway serve` for a deployment. Call it on the main thread; SIGTERM or Ctrl-C ends it.
+
+    `models` is a `ModelConfig`, a mapping, the path of a file or directory, or a list of any of
+    these. Raises `tokenway.ConfigError` before anything starts if they are not valid.
+    """
+    from tokenway_tools.cli.main import build_parser
+    from tokenway_tools.cli.serve import serve_deployment
+
+    flags = {"host": host, "grpc-port": grpc_port, "http-port": http_port, "device": device}
+    given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    serve_deployment(models, build_parser().parse_args(["serve", "-", *given]))

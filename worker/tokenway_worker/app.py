@@ -10,6 +10,7 @@ import prometheus_client
 import structlog
 
 from tokenway.errors import ServiceError
+from tokenway.lifecycle import first_of
 from tokenway.server import GrpcServer
 from tokenway.server_tls import ServerTls
 from tokenway.tracing import Tracing
@@ -40,8 +41,8 @@ class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._server = GrpcServer([SERVICE_NAME])
-        self._service = WorkerService()
-        worker_pb2_grpc.add_WorkerServiceServicer_to_server(self._service, self._server.grpc)
+        self.service = WorkerService()
+        worker_pb2_grpc.add_WorkerServiceServicer_to_server(self.service, self._server.grpc)
         self.address = ""
 
     async def listen(self) -> None:
@@ -61,21 +62,21 @@ class Worker:
             stack.push_async_callback(self._server.stop)
             stack.callback((tracing := Tracing("tokenway-worker")).close)
             loading = asyncio.ensure_future(load())
-            await _first_of(loading, stop.wait())
+            await first_of(loading, stop.wait())
             if loading.cancelled() or not loading.done():
                 return
             stack.push_async_callback((engine := loading.result()).close)
             dispatcher = Dispatcher(engine, self._settings.queue, tracing)
             stack.callback(dispatcher.disconnect_all)
             self._serve_metrics(dispatcher, stack)
-            await _first_of(
+            await first_of(
                 dispatcher.relay_updates(),
                 dispatcher.keep_watch(self._settings.stall_seconds),
                 self._serve_and_drain(dispatcher, stop),
             )
 
     async def _serve_and_drain(self, dispatcher: Dispatcher, stop: asyncio.Event) -> None:
-        self._service.dispatcher, description = dispatcher, dispatcher.description
+        self.service.dispatcher, description = dispatcher, dispatcher.description
         await self._server.set_ready(True)
         log.info(
             "worker ready",
@@ -104,15 +105,3 @@ class Worker:
             raise ServiceError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         stack.callback(server.server_close)
         stack.callback(server.shutdown)
-
-
-async def _first_of(*work: Awaitable[object]) -> None:
-    """Wait for one to end, and raise what it raised. The others are cancelled."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()

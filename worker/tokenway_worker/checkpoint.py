@@ -2,14 +2,16 @@
 
 import hashlib
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from tokenway.config.files import read_json_object
+from tokenway.config.files import as_object, read_json
 from tokenway.errors import ConfigError, ServiceError, printable
 
 TEXT_FILES = (
@@ -39,6 +41,8 @@ def locate(
         raise ConfigError(f"{name}: a model is a folder or a Hub repository, not a file")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model, re.ASCII):
         raise ConfigError(f"{name}: no such folder")
+    if not sys.stderr.isatty():
+        disable_progress_bars()  # Standard error then holds JSON lines.
     try:
         folder = huggingface_hub.snapshot_download(
             model, revision=revision, cache_dir=cache, allow_patterns=list(patterns)
@@ -65,11 +69,15 @@ def locate(
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json_object(path, METADATA_BYTES, lenient=True) if path.exists() else {}
+    return _read_metadata(path) if path.exists() else {}
 
 
 def read_model_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
-    return read_json_object(folder / "config.json", METADATA_BYTES, lenient=True) | overrides
+    return _read_metadata(folder / "config.json") | overrides
+
+
+def _read_metadata(path: Path) -> dict[str, Any]:
+    return as_object(read_json(path, METADATA_BYTES, lenient=True), path)
 
 
 def file_digests(files: Iterable[Path]) -> list[str]:

@@ -55,10 +55,7 @@ def read_json(path: Path, limit: int = CONFIG_BYTES, *, lenient: bool = False) -
         raise ConfigError(f"{printable(path)}: {error}") from None
 
 
-def read_json_object(
-    path: Path, limit: int = CONFIG_BYTES, *, lenient: bool = False
-) -> dict[str, Any]:
-    value = read_json(path, limit, lenient=lenient)
+def as_object(value: object, path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         kind = _JSON_KINDS.get(type(value), "a number")
         raise ConfigError(f"{printable(path)}: the top level must be a JSON object, not {kind}")

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from tokenway.config import peer_options
 from tokenway.config.engine_options import EngineOptions, SamplingDefaults
-from tokenway.config.files import read_json_object
+from tokenway.config.files import as_object, read_json
 from tokenway.config.suggestions import describe, nearest
 from tokenway.errors import ConfigError, printable, quoted
 
@@ -24,10 +24,13 @@ class Setting:
     key: str
     value: Any
     origin: str
+    key_path: str = ""
+    """Where it stands in a deployment file."""
 
     @property
     def place(self) -> str:
-        return f"{self.origin}: {self.key if self.key.isprintable() else quoted(self.key)}"
+        key = self.key_path or self.key
+        return f"{self.origin}: {key if key.isprintable() else quoted(key)}"
 
 
 Layer = Sequence[Setting]
@@ -50,7 +53,11 @@ def layer_of(values: Mapping[str, Any], origin: str) -> Layer:
 
 
 def read_sidecar(path: Path) -> Layer:
-    values = read_json_object(path)
+    return sidecar_layer(read_json(path), path)
+
+
+def sidecar_layer(content: object, path: Path) -> Layer:
+    values = as_object(content, path)
     values.pop("$schema", None)  # For editors.
     return layer_of(values, printable(path))
 
@@ -66,7 +73,7 @@ def merge_layers(
         for setting in layer:
             name, value = rename(option_name(setting.key), setting.value)
             if name in seen and values[name] != value:
-                problems.append(f"{setting.place}: contradicts {seen[name].key}, the same option")
+                problems.append(f"{setting.place}: contradicts {seen[name].key_path or seen[name].key}, the same option")
             values[name] = value
             sources[name] = seen[name] = setting
     return values, sources

@@ -52,6 +52,14 @@ class Batch:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def known_token_ids(self, latest_sampled: Ints) -> Ints:
+        if not (pending := self.token_ids < 0).any():
+            return self.token_ids
+        token_ids = self.token_ids.copy()
+        # A failed sampling leaves -1, and its request ends before this row is read.
+        token_ids[pending] = latest_sampled[-1 - token_ids[pending]].clip(0)
+        return token_ids
+
     def slots(self, block_size: int) -> Ints:
         """Where each row's key and value go, counted in tokens from the start of the pool."""
         block, offset = np.divmod(self.positions, block_size)

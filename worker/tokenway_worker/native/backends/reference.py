@@ -52,9 +52,7 @@ class ReferenceBackend(TensorWeights):
         """Holds nothing but memory."""
 
     def embed(self, table: Matrix) -> Tensor:
-        ids = self._batch.token_ids.copy()
-        ids[ids < 0] = self._latest_tokens[-1 - ids[ids < 0]]
-        return table[0][self._indices(ids)]
+        return table[0][self._indices(self._batch.known_token_ids(self._latest_tokens))]
 
     def rms_norm(self, x: Tensor, scale: Tensor) -> Tensor:
         mean_square = x.float().square().mean(-1, keepdim=True)

@@ -30,6 +30,7 @@ class CpuBackend(Recorder):
         shape = layout.architecture
         self._element = _ELEMENTS[layout.dtype]
         self._team = Team(threads)
+        self._latest_tokens = np.zeros(0, np.int32)
         self._sampler_scratch = self._arena.zeros(
             torch.float32, threads, 2, round_up(shape.vocab_size, LANES)
         ).numpy()
@@ -60,8 +61,8 @@ class CpuBackend(Recorder):
         self._logits_program = self._take_program()
 
     def forward(self, batch: Batch) -> None:
-        tiles = batch.tiles(TILE_ROWS)
-        rows = StepRows(batch.token_ids, batch.positions, batch.tables, batch.blocks, tiles)
+        tiles, token_ids = batch.tiles(TILE_ROWS), batch.known_token_ids(self._latest_tokens)
+        rows = StepRows(token_ids, batch.positions, batch.tables, batch.blocks, tiles)
         program = self._forward_program
         self._team.run(run_program, len(program), self._element, program, self._shape, rows)
 
@@ -77,6 +78,7 @@ class CpuBackend(Recorder):
         edits = (batch.edit_ids, batch.edit_scales, batch.edit_offsets)
         scratch = self._sampler_scratch
         self._team.run(run_sampler, 1, source, batch.rows, edits, batch.masks, scratch, results)
+        self._latest_tokens = results[0]
         return lambda: Sampled(*results)
 
     def close(self) -> None:

@@ -53,8 +53,8 @@ def _edit_kernel(
 @triton.jit
 def _allowed(source: Block, token: Block, SIZE: tl.constexpr) -> Block:
     """The logits of `token`, with minus infinity for those that cannot be chosen."""
-    logits, mask, has_mask = source
-    bits = tl.load(mask + token // 32, (token < SIZE) & has_mask, -1)
+    logits, mask, masked_tokens = source
+    bits = tl.load(mask + token // 32, token < masked_tokens, -1)
     return tl.load(logits + token, (token < SIZE) & ((bits >> (token % 32)) & 1 == 1), -_INFINITY)
 
 
@@ -148,7 +148,7 @@ def _sample_kernel(
 ) -> None:
     row, own = rows + tl.program_id(0) * _ROW_WORDS, logits + tl.program_id(0).to(tl.int64) * SIZE
     mask = tl.load(row + _MASK)
-    source = (own, masks + tl.maximum(mask, 0) * tl.cdiv(SIZE, 32), mask >= 0)
+    source = (own, masks + tl.maximum(mask, 0) * tl.cdiv(SIZE, 32), tl.where(mask < 0, 0, SIZE))
     peaks, tokens = tl.full((CHUNK,), -_INFINITY, tl.float32), tl.zeros((CHUNK,), tl.int32)
     faults = tl.zeros((CHUNK,), tl.int32)
     for start in range(0, SIZE, CHUNK):

@@ -1,0 +1,213 @@
+"""Gathering a deployment's models from files, directories, mappings and objects in any mix."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tokenway.config.deployment import Deployment, HttpOptions, ModelConfig
+from tokenway.config.document import Node, read_document
+from tokenway.config.model_draft import Draft, LoadedModel, explain
+from tokenway.config.ray_formats import FieldReader, RayModelReader, Rule
+from tokenway.config.sidecar import read_sidecar
+from tokenway.errors import ConfigError, printable, quoted
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | ModelConfig | Sequence["Source"]
+
+FORMAT_VERSION = 1
+SUFFIXES = (".yaml", ".yml", ".json")
+_MAX_FILES = 1000
+_MAX_NESTED_FILES = 16
+_MARKERS = {"models", "applications", "engine_config", "model_loading_config", "model"}
+
+
+@dataclass
+class LoadedDeployment:
+    models: list[LoadedModel] = field(default_factory=list)
+    http_options: HttpOptions = field(default_factory=HttpOptions)
+    notices: list[str] = field(default_factory=list)
+    """Fields that were understood and have no effect here."""
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment(models=[m.config for m in self.models], http_options=self.http_options)
+
+
+def is_deployment(value: object) -> bool:
+    """Tells a deployment file's content from a sidecar's."""
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(v, dict) and is_deployment(v) for v in value)
+    return isinstance(value, dict) and not _MARKERS.isdisjoint(value)
+
+
+def load_deployment(source: Source) -> LoadedDeployment:
+    """Reports all problems together, each once. Engine options are validated later."""
+    loader = _Loader()
+    root = Node(_plain(source))
+    loader.add(root)
+    seen: dict[str, str] = {}
+    for model in loader.loaded.models:
+        name = model.config.served_name
+        if name in seen:
+            loader.problems.append(f"{model.place}: the model id {name!r} is also at {seen[name]}")
+        seen.setdefault(name, model.place)
+    if not (loader.problems or seen):
+        place = printable(root.value) if isinstance(root.value, str) else "the deployment"
+        loader.problems.append(f"{place}: has no model to serve")
+    if loader.problems:
+        raise ConfigError(*dict.fromkeys(loader.problems))
+    return loader.loaded
+
+
+def _plain(source: object) -> Any:
+    if isinstance(source, ModelConfig):
+        return source.model_dump(exclude_unset=True)
+    if isinstance(source, os.PathLike):
+        return os.fspath(source)
+    if isinstance(source, Mapping):
+        return {key: _plain(value) for key, value in source.items()}
+    return [_plain(item) for item in source] if isinstance(source, list | tuple) else source
+
+
+class _Loader(FieldReader):
+    def __init__(self) -> None:
+        self.loaded = LoadedDeployment()
+        super().__init__([], self.loaded.notices)
+        self._open_files: list[Path] = []
+        self._files_read = 0
+        self._application: Node | None = None
+
+    def add(self, node: Node) -> None:
+        for item in node.elements():
+            try:
+                if isinstance(item.value, str):
+                    self._add_path(item)
+                elif isinstance(item.value, dict):
+                    self._add_mapping(item)
+                else:
+                    raise ConfigError(f"{item.place}: must be a mapping or a path, not {quoted(item.value)}")
+            except ConfigError as error:
+                self.problems += error.problems
+
+    def _add_path(self, node: Node) -> None:
+        path = _beside(node)
+        # Ray resolves these paths from the working directory.
+        if self._application and not os.path.exists(path) and os.path.exists(node.value):
+            path = Path(node.value)
+        if node.file and not os.path.exists(path):
+            raise ConfigError(
+                f"{node.place}: {printable(path)} does not exist; a model is written `model: NAME`"
+            )
+        files = [path]
+        if os.path.isdir(path):
+            listed = (file for file in path.iterdir() if not file.name.startswith("."))
+            files = sorted(file for file in listed if file.suffix.lower() in SUFFIXES)
+            if not files:
+                raise ConfigError(f"{printable(path)}: has no config.json and no deployment file")
+        for file in files:
+            try:
+                self._add_file(file, node)
+            except ConfigError as error:
+                self.problems += error.problems
+
+    def _add_file(self, file: Path, named_by: Node) -> None:
+        self._files_read += 1
+        if file.resolve() in self._open_files:
+            raise ConfigError(f"{named_by.place}: {printable(file)} includes itself")
+        if self._files_read > _MAX_FILES or len(self._open_files) >= _MAX_NESTED_FILES:
+            raise ConfigError(f"a deployment may read {_MAX_FILES} files, {_MAX_NESTED_FILES} deep")
+        document = read_document(file)
+        if not isinstance(document.value, dict | list):
+            raise ConfigError(f"{document.place}: must be a mapping, not {quoted(document.value)}")
+        self._open_files.append(file.resolve())
+        self.add(document)
+        self._open_files.pop()
+
+    def _add_mapping(self, node: Node) -> None:
+        keys = node.value.keys()
+        if "applications" in keys or "models" in keys:
+            rules: dict[str, Rule] = {
+                "version": _check_version,
+                "models": self.add,
+                "applications": self._add_applications,
+                "http_options": self._set_http_options,
+            }
+            ray = ("proxy_location", "grpc_options", "logging_config", "target_capacity")
+            self.read(node, rules | self.ray_only_rules(*ray))
+            return
+        reader = RayModelReader(node, self.problems, self.notices)
+        if self._application:
+            reader.runtime_env(self._application["runtime_env"])
+        if "model_loading_config" in keys:
+            draft: Draft | None = reader.read_serve_llm()
+        elif keys & {"engine_config", "scaling_config", "deployment_config"}:
+            draft = reader.read_ray_llm()
+        else:
+            draft = _read_own_format(node)
+        if draft and ("model" in draft.values or not self.problems):
+            for key in ("model", "python"):
+                source = draft.sources.get((key,))
+                if source and isinstance(source.value, str) and os.path.exists(_beside(source)):
+                    draft.values[key] = os.fspath(_beside(source))
+                    if key == "model" and draft.values[key] != source.value:
+                        _keep_name(draft, source.value)
+            self.loaded.models.append(draft.finish())
+
+    def _add_applications(self, node: Node) -> None:
+        def read_arguments(arguments: Node) -> None:
+            lists: dict[str, Rule] = {"models": self.add, "llm_configs": self.add}
+            others = ("ingress_deployment_config", "ingress_cls_config")
+            self.read(arguments, lists | self.ray_only_rules(*others))
+
+        rules = self.ray_only_rules("name", "route_prefix", "import_path", "logging_config")
+        rules |= {"args": read_arguments, "runtime_env": lambda _: None, "deployments": self.refuse}
+        for self._application in node.elements():
+            self.read(self._application, rules)
+        self._application = None
+
+    def _set_http_options(self, node: Node) -> None:
+        ray = ("request_timeout_s", "keep_alive_timeout_s", "location")
+        rules = self.ray_only_rules(*ray) | dict.fromkeys(HttpOptions.model_fields, "")
+        self.read(node, rules | {"root_path": lambda path: path.value and self.refuse(path)})
+        given = {key: child.value for key, child in node.items() if key in HttpOptions.model_fields}
+        try:
+            options = HttpOptions(**given)
+        except ValidationError as error:
+            problems = (f"{node[e['loc'][0]].place}: {explain(HttpOptions, e)}" for e in error.errors())
+            raise ConfigError(*problems) from None
+        if self.loaded.http_options not in (options, HttpOptions()):
+            raise ConfigError(f"{node.place}: contradicts the http_options of another file")
+        self.loaded.http_options = options
+
+
+def _read_own_format(node: Node) -> Draft:
+    draft = Draft(node)
+    for key, child in node.items():
+        if key != "engine_args":
+            draft.values[key], draft.sources[(key,)] = child.value, child
+        elif isinstance(child.value, str):
+            draft.layer += read_sidecar(_beside(child))
+        else:
+            for name, option in child.items():
+                draft.set_engine_option(name, option)
+    return draft
+
+
+def _keep_name(draft: Draft, as_written: str) -> None:
+    """A model is served under the name it was given, not under its resolved path."""
+    if not any(setting.key.replace("-", "_") == "served_model_name" for setting in draft.layer):
+        draft.values.setdefault("name", as_written)
+
+
+def _beside(node: Node) -> Path:
+    """A path, taken as relative to the file that names it."""
+    path = Path(os.path.expanduser(node.value))
+    return node.file.parent / path if node.file else path
+
+
+def _check_version(node: Node) -> None:
+    if node.value != FORMAT_VERSION or isinstance(node.value, bool):
+        raise ConfigError(f"{node.place}: this release reads version {FORMAT_VERSION} only")

@@ -1,0 +1,75 @@
+"""A model's settings on their way from some file format to a `ModelConfig`."""
+
+import typing
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tokenway.config.deployment import ModelConfig
+from tokenway.config.document import KeyPath, Node
+from tokenway.config.engine_options import EngineOptions
+from tokenway.config.sidecar import Layer, Setting, merge_layers
+from tokenway.config.suggestions import describe, nearest
+from tokenway.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    config: ModelConfig
+    layer: Layer
+    """Its engine options, each with the place where it was written."""
+    place: str
+
+
+@dataclass
+class Draft:
+    node: Node
+    values: dict[str, Any] = field(default_factory=dict)
+    sources: dict[KeyPath, Node] = field(default_factory=dict)
+    layer: list[Setting] = field(default_factory=list)
+
+    def set(self, target: str, node: Node, value: Any = None) -> None:
+        """Take the node's value, or `value` in its place, for a dotted path of `ModelConfig`."""
+        *parents, name = target.split(".")
+        holder = self.values
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[name] = node.value if value is None else value
+        self.sources[(*parents, name)] = node
+
+    def set_engine_option(self, name: str, node: Node, value: Any = None) -> None:
+        given = node.value if value is None else value
+        self.layer.append(Setting(name, given, node.origin, node.key_path))
+
+    def finish(self) -> LoadedModel:
+        problems: list[str] = []
+        engine_args, _ = merge_layers([self.layer], problems)
+        try:
+            config = ModelConfig.model_validate({**self.values, "engine_args": engine_args})
+        except ValidationError as error:
+            raise ConfigError(*problems, *map(self._explain, error.errors())) from None
+        if problems:
+            raise ConfigError(*problems)
+        return LoadedModel(config, self.layer, self.node.place)
+
+    def _explain(self, detail: ErrorDetails) -> str:
+        path = detail["loc"]
+        known = next((n for n in range(len(path), 0, -1) if path[:n] in self.sources), 0)
+        node = self.sources.get(path[:known], self.node)
+        for key in path[known:]:
+            node = node[key]
+        return f"{node.place}: {explain(ModelConfig, detail)}"
+
+
+def explain(root: type[BaseModel], detail: ErrorDetails) -> str:
+    if detail["type"] != "extra_forbidden":
+        return describe(detail)
+    *parents, key = map(str, detail["loc"])
+    if not parents and key in EngineOptions.model_fields:
+        return "is an engine option; put it inside engine_args"
+    for parent in parents:
+        annotation = root.model_fields[parent].annotation
+        root = next(iter(typing.get_args(annotation)), annotation)  # type: ignore[assignment]
+    return f"unknown key{nearest(key, root.model_fields)}"

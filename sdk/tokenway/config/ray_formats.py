@@ -1,0 +1,246 @@
+"""Reading the model entries of ray-llm and Ray Serve LLM. Nothing of Ray's is imported or run."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenway.config.deployment import Autoscaling
+from tokenway.config.document import Node
+from tokenway.config.engine_options import SamplingDefaults
+from tokenway.config.model_draft import Draft
+from tokenway.config.suggestions import nearest
+from tokenway.errors import ConfigError, quoted
+
+Rule = str | Callable[[Node], object]
+"""What to do with a field: a path in `ModelConfig` to copy it to, or a function."""
+
+_CONTEXT_DEFAULT = 2048
+_RENAMED_SCALING = {
+    "target_num_ongoing_requests_per_replica": "target_ongoing_requests",
+    "upscale_smoothing_factor": "upscaling_factor",
+    "downscale_smoothing_factor": "downscaling_factor",
+}
+_RAY_DEPLOYMENT_FIELDS = """name user_config graceful_shutdown_wait_loop_s graceful_shutdown_timeout_s
+health_check_period_s health_check_timeout_s placement_group_bundles placement_group_strategy
+max_replicas_per_node logging_config request_router_config max_constructor_retry_count""".split()
+
+
+class FieldReader:
+    """Every field is honoured, refused by name, or noted as meaning something only to Ray."""
+
+    def __init__(self, problems: list[str], notices: list[str]) -> None:
+        self.problems, self.notices = problems, notices
+
+    def read(self, node: Node, rules: Mapping[str, Rule], draft: Draft | None = None) -> None:
+        try:
+            fields = list(node.items())
+        except ConfigError as error:
+            self.problems += error.problems
+            return
+        for key, child in fields:
+            rule = rules.get(key)
+            try:
+                if rule is None:
+                    raise ConfigError(f"{child.place}: unknown key{nearest(key, rules)}")
+                if not isinstance(rule, str):
+                    rule(child)
+                elif draft:
+                    draft.set(rule, child)
+            except ConfigError as error:
+                self.problems += error.problems
+
+    def ray_only(self, node: Node) -> None:
+        self.notices.append(f"{node.place}: means something only to Ray")
+
+    def ray_only_rules(self, *names: str) -> dict[str, Rule]:
+        return dict.fromkeys(names, self.ray_only)
+
+    def refuse(self, node: Node) -> None:
+        if node.value not in ({}, [], False):
+            raise ConfigError(f"{node.place}: is not supported")
+
+
+class RayModelReader(FieldReader):
+    def __init__(self, node: Node, problems: list[str], notices: list[str]) -> None:
+        super().__init__(problems, notices)
+        self._node, self._draft = node, Draft(node)
+
+    def read_ray_llm(self) -> Draft | None:
+        """None for a model that is not enabled."""
+        node = self._node
+        if not _typed(node["enabled"], bool, True):
+            self.notices.append(f"{node['enabled'].place}: the model is not served")
+            return None
+        _require(node["engine_config"], "model_id")
+        self._fields(
+            node,
+            engine_config=self._engine_config,
+            deployment_config=self._deployment_config,
+            scaling_config=self._scaling_config,
+            enabled=_read_elsewhere,
+        )
+        return self._draft
+
+    def read_serve_llm(self) -> Draft:
+        _require(self._node["model_loading_config"], "model_id")
+        self._fields(
+            self._node,
+            model_loading_config=self._model_loading_config,
+            engine_kwargs=self._engine_kwargs,
+            accelerator_type="resources.accelerator",
+            deployment_config=self._deployment_config,
+            runtime_env=self.runtime_env,
+            llm_engine=lambda node: _expect(node, "vLLM"),
+            lora_config=self.refuse,
+            **self.ray_only_rules(
+                "log_engine_metrics", "experimental_configs", "resources_per_bundle"
+            ),
+        )
+        return self._draft
+
+    def runtime_env(self, node: Node) -> None:
+        for key, child in node.items():
+            self._draft.set("env", child) if key == "env_vars" else self.ray_only(child)
+
+    def _fields(self, node: Node, **rules: Rule) -> None:
+        self.read(node, rules, self._draft)
+
+    def _name_and_source(self, node: Node, source_key: str) -> None:
+        source = node[source_key] if node[source_key].value is not None else node["model_id"]
+        if isinstance(source.value, dict) or "://" in str(source.value):
+            raise ConfigError(f"{source.place}: a bucket is not supported; name a folder or Hub model")
+        self._draft.set("name", node["model_id"])
+        self._draft.set("model", source)
+
+    def _tokenizer(self, node: Node) -> None:
+        self._draft.set_engine_option("tokenizer", node)
+
+    def _engine_kwargs(self, node: Node) -> None:
+        for key, child in node.items():
+            self._draft.set_engine_option(key, child)
+
+    def _model_loading_config(self, node: Node) -> None:
+        elsewhere = dict.fromkeys(("model_id", "model_source"), _read_elsewhere)
+        self._fields(node, **elsewhere, tokenizer_source=self._tokenizer)
+        self._name_and_source(node, "model_source")
+
+    def _engine_config(self, node: Node) -> None:
+        self._fields(
+            node,
+            **dict.fromkeys(("model_id", "hf_model_id", "max_total_tokens"), _read_elsewhere),
+            type=lambda node: _expect(node, "VLLMEngine"),
+            tokenizer_id=self._tokenizer,
+            engine_kwargs=self._engine_kwargs,
+            generation=self._generation,
+            runtime_env=self.runtime_env,
+            s3_mirror_config=self.refuse,
+            gcs_mirror_config=self.refuse,
+            **self.ray_only_rules("model_url", "model_description"),
+        )
+        self._name_and_source(node, "hf_model_id")
+        context = node["max_total_tokens"]
+        if context.value is not None or node["engine_kwargs"]["max_model_len"].value is None:
+            length = _CONTEXT_DEFAULT if context.value is None else None
+            self._draft.set_engine_option("max_model_len", context, length)
+
+    def _generation(self, node: Node) -> None:
+        self._fields(
+            node,
+            prompt_format="prompt_format",
+            stopping_sequences="stop",
+            generate_kwargs=self._generate_kwargs,
+        )
+
+    def _generate_kwargs(self, node: Node) -> None:
+        rules: dict[str, Rule] = {key: f"sampling.{key}" for key in SamplingDefaults.model_fields}
+        self._fields(node, **rules, max_tokens="sampling.max_new_tokens", do_sample=_read_elsewhere)
+        if not _typed(node["do_sample"], bool, True):
+            self._draft.set("sampling.temperature", node["do_sample"], 0)
+
+    def _deployment_config(self, node: Node) -> None:
+        def queue_limit(child: Node) -> None:
+            if child.value != -1:
+                self._draft.set("max_queued_requests", child)
+
+        self._fields(
+            node,
+            **dict.fromkeys(("max_concurrent_queries", "max_ongoing_requests"), "max_ongoing_requests"),
+            max_queued_requests=queue_limit,
+            num_replicas=_read_elsewhere,
+            autoscaling_config=self._autoscaling_config,
+            ray_actor_options=self._actor_options,
+            **self.ray_only_rules(*_RAY_DEPLOYMENT_FIELDS),
+        )
+        _agree(node, "max_concurrent_queries", "max_ongoing_requests")
+        if node["num_replicas"].value == "auto":
+            self._draft.values.setdefault("autoscaling", {}).setdefault("max_replicas", 100)
+        elif node["num_replicas"].value is not None:
+            self._draft.set("replicas", node["num_replicas"])
+
+    def _autoscaling_config(self, node: Node) -> None:
+        names = {name: name for name in Autoscaling.model_fields} | _RENAMED_SCALING
+        self._draft.set("autoscaling", node, {})
+        if (both := node["smoothing_factor"]).value is not None:
+            self._draft.set("autoscaling.upscaling_factor", both)
+            self._draft.set("autoscaling.downscaling_factor", both)
+        rules: dict[str, Rule] = {key: f"autoscaling.{name}" for key, name in names.items()}
+        self._fields(node, **rules, smoothing_factor=_read_elsewhere)
+        for old, new in _RENAMED_SCALING.items():
+            _agree(node, old, new)
+
+    def _actor_options(self, node: Node) -> None:
+        self.ray_only(node)
+        self._accelerator_among(node["resources"])
+
+    def _accelerator_among(self, resources: Node) -> None:
+        for key, child in resources.items():
+            kind = key.removeprefix("accelerator_type")[1:]
+            if key.startswith("accelerator_type") and kind != "cpu":
+                self._draft.set("resources.accelerator", child, kind)
+
+    def _scaling_config(self, node: Node) -> None:
+        def other_resources(child: Node) -> None:
+            self.ray_only(child)
+            self._accelerator_among(child)
+
+        counts = ("num_workers", "num_gpus_per_worker", "num_cpus_per_worker")
+        self._fields(
+            node,
+            **dict.fromkeys(counts, _read_elsewhere),
+            resources_per_worker=other_resources,
+            **self.ray_only_rules("placement_strategy", "pg_timeout_s"),
+        )
+        # `num_workers` is the tensor-parallel size: all of them together make one replica.
+        workers, gpus, cpus = (_typed(node[name], (int, float), 1) for name in counts)
+        if workers != 1:
+            self._draft.set_engine_option("tensor_parallel_size", node["num_workers"])
+        self._draft.set("resources.gpus", node["num_gpus_per_worker"], workers * gpus)
+        if cpus:
+            self._draft.set("resources.cpus", node["num_cpus_per_worker"], workers * cpus)
+
+
+def _read_elsewhere(_node: Node) -> None:
+    """For a field that is read together with its siblings."""
+
+
+def _require(node: Node, key: str) -> None:
+    if key not in dict(node.items()):
+        raise ConfigError(f"{node[key].place}: is required")
+
+
+def _expect(node: Node, only: str) -> None:
+    if str(node.value).lower() != only.lower():
+        raise ConfigError(f"{node.place}: only {only} is supported, not {quoted(node.value)}")
+
+
+def _agree(node: Node, old: str, new: str) -> None:
+    if len({repr(node[key].value) for key in (old, new) if node[key].value is not None}) > 1:
+        raise ConfigError(f"{node[old].place}: contradicts {new}, the same setting")
+
+
+def _typed(node: Node, kinds: type | tuple[type, ...], default: Any) -> Any:
+    if node.value is None:
+        return default
+    if type(node.value) not in (kinds if isinstance(kinds, tuple) else (kinds,)):
+        wanted = "true or false" if kinds is bool else "a number"
+        raise ConfigError(f"{node.place}: must be {wanted}, not {quoted(node.value)}")
+    return node.value

@@ -1,0 +1,162 @@
+"""Checkpoints load whole, or are refused by name."""
+
+import http.server
+import json
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+from grpc import StatusCode
+from transformers import PreTrainedTokenizerFast
+
+from tests.support import checkpoints, engines
+from tests.support.programs import tokenway
+from tests.support.stepping import Driver, job, load_backend, random_ids
+from tokenway import ConfigError, TokenwayError
+from tokenway.config.engine_options import EngineOptions
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_router.text.model_text import ModelText
+from tokenway_worker.text_assets import load_text_assets
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+def rewritten(tiny, folder, change):
+    tensors = safetensors.torch.load_file(tiny / "model.safetensors")
+    change(tensors)
+    safetensors.torch.save_file(tensors, checkpoints.copy(tiny, folder) / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda tensors: tensors.pop(DOWN), DOWN),
+        (lambda tensors: tensors.pop("lm_head.weight"), "lm_head.weight"),
+        (lambda tensors: tensors.update({DOWN: torch.zeros(3, 3)}), rf"{DOWN} has shape \(3, 3\)"),
+        (lambda tensors: tensors.update({DOWN: tensors[DOWN].to(torch.int8)}), f"{DOWN} is quantized"),
+        (lambda tensors: tensors.update({"model.extra": torch.zeros(1)}), "model.extra"),
+    ],
+)
+def test_a_wrong_tensor_is_named(tiny, tmp_path, change, named):
+    with pytest.raises(ConfigError, match=named):
+        engines.native(rewritten(tiny, tmp_path / "model", change))
+
+
+@pytest.mark.parametrize("damage", ["is missing", "cut short"])
+def test_a_damaged_shard_is_named_with_a_tensor(tmp_path, damage):
+    shard = sorted(checkpoints.build(tmp_path, shard_size="100KB").glob("*.safetensors"))[1]
+    shard.unlink() if damage == "is missing" else shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(ConfigError, match=rf"{shard.name}, which should hold \S+weight, .*{damage}"):
+        engines.native(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn.*--engine vllm"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*--engine vllm"),
+        ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM.*--engine vllm"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code.*--engine vllm"),
+        ({"architectures": ["MistralForCausalLM"], "sliding_window": 64}, "sliding_window of 64"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"max_position_embeddings": 100}, "max_position_embeddings is 100"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(tiny, tmp_path, config, named):
+    folder = checkpoints.copy(tiny, tmp_path / "model", config=config)
+    with pytest.raises(ConfigError, match=named):
+        engines.native(folder, max_model_len=128, trust_remote_code=True)
+
+
+def test_nan_logits_fail_one_request_and_stay_out_of_the_cache(tiny, tmp_path):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][1] = float("nan")
+
+    backend = load_backend(rewritten(tiny, tmp_path / "model", poison), "cpu")
+    healthy, driver = job(random_ids(9), 20, logprobs=1), Driver(backend, budget=20)
+    alone = Driver(backend).run(healthy)
+    poisoned = job([1, *random_ids(50)])
+    failed, beside = driver.run(poisoned, healthy)
+    assert (failed.tokens, failed.outcome.code) == ([], StatusCode.INTERNAL)
+    assert [beside] == alone
+    assert driver.run(poisoned)[0].cached == 0
+
+
+async def test_end_tokens_are_the_union_and_ignore_eos_keeps_the_callers(tiny, tmp_path, fleet):
+    files = {"config": {"eos_token_id": 7}, "generation_config": {"eos_token_id": [8, 9]}}
+    client = await fleet.serving(engines.native(checkpoints.copy(tiny, tmp_path / "model", **files)))
+
+    async def length(token, **options):
+        answer = await client.generate("a", max_tokens=3, logit_bias={token: 100}, **options)
+        return len(answer.token_ids)
+
+    assert [await length(token) for token in (7, 8, 9, checkpoints.END, 10)] == [1, 1, 1, 1, 3]
+    assert await length(8, ignore_eos=True) == 3
+    assert await length(8, ignore_eos=True, stop_token_ids=[8]) == 1
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'tool' %}{{ raise_exception('no tools') }}"
+    "{% endif %}[{{ m.role }}] {% generation %}{{ m.content | tojson }}{% endgeneration %}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def model_text(folder, **settings):
+    checkpoints.sentencepiece_tokenizer().save(str(folder / "tokenizer.json"))
+    bos = {"__type": "AddedToken", "content": "<s>", "special": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos, "eos_token": "</s>"} | settings))
+    return ModelText(load_text_assets(folder, {}, EngineOptions()))
+
+
+def chat_ids(text, **message):
+    return text.encode_chat(text.render(pb.Chat(messages=[message]), None, 0), None, None)
+
+
+@pytest.mark.parametrize("form", ["file", "string", "named list"])
+def test_chat_ids_equal_those_of_transformers(tmp_path, form):
+    if form == "file":
+        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    named = [{"name": "rag", "template": "x"}, {"name": "default", "template": TEMPLATE}]
+    text = model_text(tmp_path, chat_template={"string": TEMPLATE, "named list": named}.get(form, "stale"))
+    message = {"role": "user", "content": "hello <the> 안녕"}
+    oracle = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    expected = oracle.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
+    assert chat_ids(text, **message) == expected
+    assert expected.count(1) == 1
+    with pytest.raises(TokenwayError, match=r"INVALID_ARGUMENT.*no tools"):
+        chat_ids(text, role="tool")
+
+
+@pytest.mark.parametrize("template", [None, "{% broken", "{{ messages.__class__.__mro__ }}"])
+def test_completions_work_without_a_usable_template(tmp_path, template):
+    text = model_text(tmp_path, chat_template=template)
+    assert text.encode("the", True) == checkpoints.sentencepiece_tokenizer().encode("the").ids
+    with pytest.raises(TokenwayError, match=r"INVALID_ARGUMENT.*template"):
+        chat_ids(text, role="user")
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+@pytest.mark.parametrize(("model", "advice"), [("a/gated", "accept its terms"), ("a/misspelt", "check the name")])
+def test_a_model_that_the_hub_refuses(tmp_path, model, advice):
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        done = tokenway("worker", model, "--port", 0, env=env)
+        hub.shutdown()
+    assert done.returncode == 2
+    assert all(part in done.stderr for part in (model, advice, "HF_TOKEN"))
+    assert "Traceback" not in done.stderr

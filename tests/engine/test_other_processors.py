@@ -1,0 +1,32 @@
+"""The CPU kernels on targets that lack this machine's instructions."""
+
+import platform
+import sys
+
+import pytest
+
+from tests.support.programs import ROOT, run
+
+CHECK = """
+import sys, torch
+from tokenway_worker.native.backends.cpu import target
+from tokenway_worker.native.backends.cpu.backend import CpuBackend
+from tokenway_worker.native.backends.interface import Layout
+from tokenway_worker.native.model.architecture import Architecture, Rope
+from tokenway_worker.native.self_check import check_kernels
+shape = Architecture(500, 64, 96, 1, 6, 2, 40, 1e-5, Rope(1e4), 512, qk_norm=True)
+layout = Layout(shape, getattr(torch, sys.argv[1]), 16, 128, 128, 4)
+check_kernels(lambda layout: CpuBackend(layout, 2), layout, "cpu")
+print(target.instruction_set())
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64")
+@pytest.mark.parametrize(
+    ("name", "features", "dtype", "expected"),
+    [("haswell", "+avx2,+fma,+f16c", "bfloat16", "AVX2"), ("x86-64", "", "float16", "SSE")],
+)
+def test_kernels_are_right_and_invariant(name, features, dtype, expected):
+    env = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    done = run(sys.executable, "-c", CHECK, dtype, env=env, cwd=ROOT)
+    assert done.stdout.strip() == expected, done.stderr

@@ -1,0 +1,128 @@
+"""Engines for tests: one that follows a script, and a wrapper that injects faults into any."""
+
+import asyncio
+
+from tests.support import checkpoints
+from tokenway.config.sidecar import layer_of, resolve_options
+from tokenway.v1 import inference_pb2 as pb
+from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_worker.engine import Updates
+
+WORDS = checkpoints.byte_level_tokenizer().encode("the quick brown fox jumps over the lazy dog ").ids
+
+
+def native(folder, **options):
+    from tokenway_worker.native.loader import load_engine
+
+    options = {"served_model_name": "tiny", "num_threads": 1, "num_gpu_blocks_override": 256} | options
+    return load_engine(str(folder), resolve_options([layer_of({"device": "cpu"} | options, "test")]))
+
+
+def ids_of(*pieces):
+    return [i for piece in pieces for i in checkpoints.byte_level_tokenizer().encode(piece).ids]
+
+
+class Scripted:
+    """Answers with `script` and then the end token, or without one with words for ever.
+
+    It stops before position `hold_at` until `release` is called.
+    """
+
+    def __init__(self, script=None, *, name="tiny", pause=0.0, hold_at=None, template=None, **described):
+        self.script, self.pause, self.hold_at = script, pause, hold_at
+        self.jobs, self.cancelled, self.active = [], [], {}
+        self._wake = asyncio.Event()
+        self._scheduled = set()
+        self._assets = link.TextAssets(
+            tokenizer_json=checkpoints.byte_level_tokenizer().to_str(),
+            chat_templates={"default": template or checkpoints.TEMPLATE},
+            eos_token_ids=[checkpoints.END],
+        )
+        defaults = {
+            "model_names": [name],
+            "engine": "scripted",
+            "weights_digest": "weights",
+            "fingerprint": "arithmetic",
+            "vocab_size": checkpoints.VOCAB_SIZE,
+            "max_model_len": 2**17,
+            "max_request_tokens": 2**17,
+            "max_logprobs": 20,
+            "max_running": 64,
+            "batch_invariant": True,
+            "features": link.Feature.values()[1:],
+        }
+        self._description = link.Description(**defaults | described)
+
+    def describe(self):
+        return self._description, self._assets
+
+    def release(self):
+        self.hold_at = None
+        self._wake.set()
+
+    async def start(self, request_id, job):
+        self.jobs.append(job)
+        self.active[request_id] = [job, len(job.generated_ids)]
+        self._wake.set()
+
+    def cancel(self, request_id):
+        if self.active.pop(request_id, None):
+            self.cancelled.append(request_id)
+
+    async def updates(self):
+        step = 0
+        while True:
+            self._wake.clear()
+            updates = Updates(step := step + 1)
+            for request_id in list(self.active)[: self._description.max_running]:
+                self._advance(request_id, updates)
+            if updates.tokens or updates.scheduled:
+                yield updates
+                await asyncio.sleep(self.pause)
+            else:
+                await self._wake.wait()
+
+    async def close(self):
+        pass
+
+    def _advance(self, request_id, updates):
+        job, position = self.active[request_id]
+        if request_id not in self._scheduled:
+            self._scheduled.add(request_id)
+            updates.scheduled.append((request_id, 0))
+        if position == self.hold_at:
+            return
+        token = WORDS[position % len(WORDS)]
+        if self.script is not None:
+            token = self.script[position] if position < len(self.script) else checkpoints.END
+        logprobs = None
+        if job.HasField("logprobs"):
+            top = [pb.Logprob(token_id=3 + n, logprob=-1 - n) for n in range(job.logprobs)]
+            logprobs = pb.TokenLogprobs(chosen=pb.Logprob(token_id=token, logprob=-0.5), top=top)
+        updates.tokens.append((request_id, token, position, logprobs))
+        self.active[request_id][1] += 1
+        if token in job.stop_token_ids or position + 1 >= job.max_tokens:
+            del self.active[request_id]
+            stopped = token in job.stop_token_ids
+            reason = pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH
+            updates.endings.append((request_id, reason))
+
+
+class Tripwire:
+    """Calls `action` in place of delivering the token at position `at`, once for each arming."""
+
+    def __init__(self):
+        self.at, self.fired = None, 0
+
+    def around(self, engine, action):
+        inner = engine.updates
+
+        async def updates():
+            async for batch in inner():
+                if any(position == self.at for _, _, position, _ in batch.tokens):
+                    self.at, self.fired = None, self.fired + 1
+                    action()
+                yield batch
+
+        engine.updates = updates
+        return engine

@@ -1,0 +1,71 @@
+"""A flag for every engine option, and the layers of settings that a command line gives."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenway.config.deployment import ENGINES
+from tokenway.config.engine_options import EngineOptions
+from tokenway.config.sidecar import FLAGS, Layer, Setting, read_sidecar
+from tokenway.strict_json import JsonError, parse_json
+
+_PREFIX = "option_"
+
+
+def option_schemas() -> dict[str, dict[str, Any]]:
+    """Each option's JSON Schema, with the alternatives that only allow null left out."""
+    schemas = EngineOptions.model_json_schema()["properties"]
+    return {name: schema | schema.get("anyOf", [{}])[0] for name, schema in schemas.items()}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine", "Flags beat the file, key by key.")
+    group.add_argument("--engine", choices=ENGINES, help="which engine runs the model (native)")
+    group.add_argument(
+        "--extra-engine-args", type=Path, metavar="FILE", help="JSON file of engine options"
+    )
+    group.add_argument("--layers", type=Path, help=argparse.SUPPRESS)
+    schemas = option_schemas()
+    schemas["tensor_parallel_size"] = {"type": "integer", "description": "vLLM and SGLang only."}
+    for name, schema in schemas.items():
+        flag, kind = f"--{name.replace('_', '-')}", schema.get("type", "object")
+        shared = {"dest": _PREFIX + name, "help": schema["description"].replace("`", "")}
+        if kind == "boolean":
+            group.add_argument(flag, nargs="?", const=True, type=_json_value, metavar="BOOL", **shared)
+            negation = {"action": "store_const", "const": False, "help": argparse.SUPPRESS}
+            group.add_argument(f"--no-{flag[2:]}", **(shared | negation))
+        elif name == "served_model_name":
+            group.add_argument(flag, nargs="+", metavar="NAME", **shared)
+        else:
+            metavar = "|".join(map(str, schema.get("enum", []))) or kind.upper()
+            parse = str if kind == "string" else _json_value
+            group.add_argument(flag, type=parse, metavar=metavar.replace("OBJECT", "JSON"), **shared)
+
+
+def command_line_layers(args: argparse.Namespace) -> list[Layer]:
+    if args.layers:
+        return [[Setting(**each) for each in layer] for layer in json.loads(args.layers.read_text())]
+    flags = [
+        Setting(name.removeprefix(_PREFIX), value, FLAGS)
+        for name, value in vars(args).items()
+        if name.startswith(_PREFIX) and value is not None
+    ]
+    return [read_sidecar(args.extra_engine_args), flags] if args.extra_engine_args else [flags]
+
+
+def write_layers(layers: list[Layer], path: Path) -> str:
+    """For a child process, whose errors then name the user's own files. Returns its flag."""
+    path.write_text(json.dumps([[dataclasses.asdict(each) for each in layer] for layer in layers]))
+    return f"--layers={path}"
+
+
+def _json_value(text: str) -> Any:
+    """Text that is not JSON stays text, for validation to refuse by the option's name."""
+    for spelling in (text, text.lower(), f"0{text}"):
+        with contextlib.suppress(JsonError):
+            if (value := parse_json(spelling)) is not None:
+                return value
+    return text

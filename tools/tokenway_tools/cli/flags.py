@@ -1,0 +1,150 @@
+"""The flags that several commands share, as data, so that `serve` can pass them on."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenway.errors import ConfigError
+from tokenway.logs import LEVELS
+from tokenway.server_tls import ServerTls
+from tokenway.transport import ClientTls
+
+
+def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if low <= (value := kind(text)) <= high:
+                return value
+        except ValueError:
+            pass
+        noun = "an integer" if kind is int else "a number"
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise argparse.ArgumentTypeError(f"must be {noun} {bounds}, not {text!r}")
+
+    return parse
+
+
+PORT = number(int, 0, 65535)
+COUNT = number(int, 1, 2**31 - 1)
+ZERO_OR_MORE = number(int, 0, 2**31 - 1)
+SECONDS = number(float, 0, 1e7)
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    help: str
+    type: Callable[[str], Any] = str
+    metavar: str | None = None
+    choices: Sequence[str] | None = None
+    setting: str | None = None
+    """The field of the service's settings that it fills."""
+
+    @property
+    def attribute(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def _seconds(name: str, setting: str, help: str, least: float = 0) -> Flag:
+    return Flag(name, help, number(float, least, 1e7), "SECONDS", setting=setting)
+
+
+HOST = Flag("host", "address to listen on (127.0.0.1)", setting="host")
+TLS = (
+    Flag("tls-cert", "certificate of the listeners; read again when it changes", Path, "FILE"),
+    Flag("tls-key", "its private key", Path, "FILE"),
+    Flag("tls-client-ca", "require client certificates signed by this authority", Path, "FILE"),
+)
+PROCESS = (
+    Flag("log-level", "least severity to log (info)", choices=LEVELS),
+    _seconds("drain-timeout", "drain_seconds", "time that requests get to end after SIGTERM (30)"),
+)
+ROUTER = (
+    Flag("grpc-port", "port of the gRPC API (50051)", PORT, "PORT", setting="grpc_port"),
+    Flag("http-port", "port of the HTTP API and metrics (8000)", PORT, "PORT", setting="http_port"),
+    Flag("api-keys", "JSON file of tenants and their keys", Path, "FILE"),
+    Flag(
+        "routing",
+        "how a worker is chosen (first-token)",
+        choices=("first-token", "least-loaded", "round-robin"),
+        setting="routing",
+    ),
+    Flag("max-requests", "most requests held at once (4096)", COUNT, "N", setting="max_requests"),
+    Flag("max-crashes", "workers that may die under a request (2)", COUNT, "N", setting="max_crashes"),
+    _seconds("worker-wait", "worker_wait_seconds", "how long a request waits for a worker (30)"),
+    _seconds("cold-start-wait", "cold_start_seconds", "the same, for a declared model (600)"),
+    _seconds("worker-silence", "worker_silence_seconds", "silence that loses a worker (5)", 1),
+    _seconds("slow-reader-timeout", "slow_reader_seconds", "how long a client may not read (60)", 1),
+    _seconds("heartbeat-interval", "heartbeat_seconds", "quiet before a heartbeat (10)", 0.25),
+    _seconds(
+        "max-connection-age", "max_connection_age_seconds", "ask gRPC clients to reconnect (never)", 0.1
+    ),
+)
+WORKER = (
+    Flag("max-queued-requests", "most that wait (4 times max_num_seqs)", ZERO_OR_MORE, "N"),
+    Flag("max-queued-tokens", "most prompt tokens that wait (524288)", COUNT, "N"),
+    Flag("max-queue-time", "longest wait in the queue (60)", SECONDS, "SECONDS"),
+    _seconds("stall-timeout", "stall_seconds", "exit if the engine takes this long a step (120)", 1),
+)
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, flags: Sequence[Flag]) -> None:
+    group = parser.add_argument_group(title)
+    for flag in flags:
+        group.add_argument(
+            f"--{flag.name}", help=flag.help, type=flag.type, metavar=flag.metavar, choices=flag.choices
+        )
+
+
+def given_values(args: argparse.Namespace, flags: Sequence[Flag]) -> dict[Flag, Any]:
+    return {flag: value for flag in flags if (value := getattr(args, flag.attribute)) is not None}
+
+
+def settings_from(args: argparse.Namespace, flags: Sequence[Flag]) -> dict[str, Any]:
+    return {flag.setting: v for flag, v in given_values(args, flags).items() if flag.setting}
+
+
+def pass_on(args: argparse.Namespace, flags: Sequence[Flag]) -> list[str]:
+    return [f"--{flag.name}={value}" for flag, value in given_values(args, flags).items()]
+
+
+def server_tls(args: argparse.Namespace) -> ServerTls | None:
+    if not (args.tls_cert or args.tls_key or args.tls_client_ca):
+        return None
+    if not (args.tls_cert and args.tls_key):
+        raise ConfigError("TLS needs both --tls-cert and --tls-key")
+    return ServerTls(args.tls_cert, args.tls_key, args.tls_client_ca)
+
+
+def add_credential_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("credentials")
+    group.add_argument("--api-key", metavar="KEY", help="default: $TOKENWAY_API_KEY")
+    group.add_argument("--tls", action="store_true", help="use TLS; any --tls-* flag implies it")
+    add_client_tls_flags(group, "tls")
+
+
+def add_client_tls_flags(group: argparse._ArgumentGroup, prefix: str) -> None:
+    group.add_argument(f"--{prefix}-ca", metavar="FILE", help="authority that signed the server")
+    group.add_argument(f"--{prefix}-cert", metavar="FILE", help="certificate to show the server")
+    group.add_argument(f"--{prefix}-key", metavar="FILE", help="its private key")
+    group.add_argument(f"--{prefix}-server-name", metavar="NAME", help="name in the server's one")
+
+
+def client_tls(args: argparse.Namespace, prefix: str = "tls") -> ClientTls | None:
+    parts = [getattr(args, f"{prefix}_{part}") for part in ("ca", "cert", "key", "server_name")]
+    if not (any(parts) or getattr(args, prefix, False)):
+        return None
+    tls = ClientTls(*parts)
+    tls.credentials()  # Reads the files now, so that a wrong one is a usage error.
+    return tls
+
+
+def api_key(args: argparse.Namespace) -> str | None:
+    key: str | None = args.api_key or os.environ.get("TOKENWAY_API_KEY")
+    if key and not (key.isascii() and key.isprintable()):
+        raise ConfigError("the API key must be printable ASCII")
+    return key

@@ -1,0 +1,61 @@
+"""What `serve`, `check` and `render` share: a model or a file, with the flags laid over it."""
+
+import argparse
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from tokenway.config.deployment import ModelConfig
+from tokenway.config.deployment_files import SUFFIXES, LoadedDeployment
+from tokenway.config.model_draft import LoadedModel
+from tokenway.config.sidecar import Layer, Setting, merge_layers, resolve_options
+from tokenway.config.suggestions import describe
+from tokenway.errors import ConfigError, printable
+from tokenway_tools.cli.engine_flags import command_line_layers
+from tokenway_tools.fleet.plan import ModelPlan
+
+
+def names_a_deployment(source: str) -> bool:
+    """A directory with a `config.json` is a model, and any other a set of deployment files."""
+    if os.path.isdir(source):
+        return not Path(source, "config.json").exists()
+    return os.path.exists(source) or source.lower().endswith(SUFFIXES)
+
+
+def single_model(model: str) -> LoadedDeployment:
+    try:
+        return LoadedDeployment([LoadedModel(ModelConfig(model=model), [], printable(model))])
+    except ValidationError as error:
+        raise ConfigError(f"the model's name {describe(error.errors()[0])}") from None
+
+
+def plan_models(loaded: LoadedDeployment, args: argparse.Namespace) -> list[ModelPlan]:
+    """Validates native options. Another engine's can only be checked in its own environment."""
+    above, plans, problems = command_line_layers(args), [], []
+    overrides = {name: getattr(args, name, None) for name in ("engine", "python", "replicas")}
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    if "replicas" in overrides:
+        overrides["autoscaling"] = None
+    for model in loaded.models:
+        try:
+            plans.append(_plan(model.config.model_copy(update=overrides), [model.layer, *above], model.place))
+        except ConfigError as error:
+            problems += error.problems
+    if len({plan.name for plan in plans}) < len(plans):
+        problems.append("served_model_name would give several models the same name")
+    if problems:
+        raise ConfigError(*dict.fromkeys(problems))
+    return plans
+
+
+def _plan(config: ModelConfig, layers: list[Layer], place: str) -> ModelPlan:
+    if config.name:
+        own = config.engine_args.get("served_model_name") or []
+        names = dict.fromkeys([config.name, *(own if isinstance(own, list) else [str(own)])])
+        layers.insert(1, [Setting("served_model_name", list(names), place.partition(": ")[0])])
+    if config.engine == "native":
+        resolve_options(layers)
+    values, _ = merge_layers(layers, [])
+    named = config.model_copy(update={"engine_args": values, "name": None})
+    return ModelPlan(named.model_copy(update={"name": named.served_name}), layers)

@@ -1,0 +1,72 @@
+"""`tokenway router`"""
+
+import argparse
+import asyncio
+import gc
+import json
+import os
+
+import uvloop
+
+from tokenway.config.deployment_files import LoadedDeployment, load_deployment
+from tokenway.logs import configure_logging
+from tokenway.lifecycle import termination_event
+from tokenway.v1 import fleet_pb2
+from tokenway_router.app import RouterServer
+from tokenway_router.pool.discovery import dns_name
+from tokenway_router.settings import RouterSettings
+from tokenway_router.tenants import Tenants
+from tokenway_tools.cli import flags
+from tokenway_tools.cli.lifeline import die_with_supervisor
+from tokenway_tools.cli.open_files import raise_open_file_limit
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.supervised:
+        die_with_supervisor()
+    configure_logging("router", args.log_level or "info")
+    loaded = load_deployment(args.config) if args.config else LoadedDeployment()
+    for entry in args.worker:
+        dns_name(entry)  # Refuses a malformed one.
+    in_file = {"host": loaded.http_options.host, "http_port": loaded.http_options.port}
+    chosen = {name: value for name, value in in_file.items() if value is not None}
+    chosen |= flags.settings_from(args, (flags.HOST, *flags.ROUTER, *flags.PROCESS))
+    settings = RouterSettings(
+        workers=args.worker or ["127.0.0.1:50061"],
+        models=[model.config for model in loaded.models],
+        tls=flags.server_tls(args),
+        worker_tls=flags.client_tls(args, "worker_tls"),
+        tenants=Tenants(args.api_keys) if args.api_keys else None,
+        **chosen,
+    )
+    # Each request is one text, so a pool of threads inside the tokenizer would only spin.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    raise_open_file_limit()
+    uvloop.run(_serve(settings, args.supervised))
+
+
+async def _serve(settings: RouterSettings, supervised: bool) -> None:
+    stop = termination_event()
+    async with RouterServer(settings) as server:
+        gc.freeze()  # Later collections need not walk all that was imported.
+        reporter = asyncio.create_task(_report(server)) if supervised else None
+        await stop.wait()
+        await server.drain()
+        if reporter:
+            reporter.cancel()
+
+
+async def _report(server: RouterServer) -> None:
+    """Tells the supervisor, on standard output, what it needs to know whenever that changes."""
+    last = None
+    while True:
+        workers = server.router.pool.describe()
+        report = {
+            "grpc": server.grpc_address,
+            "http": server.http_address,
+            "ready": [w.address for w in workers if w.state == fleet_pb2.WORKER_STATE_READY],
+            "ongoing": dict(server.router.catalog.ongoing),
+        }
+        if report != last:
+            print(json.dumps(last := report), flush=True)
+        await asyncio.sleep(0.1)

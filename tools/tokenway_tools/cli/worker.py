@@ -1,0 +1,41 @@
+"""`tokenway worker`"""
+
+import argparse
+
+import uvloop
+
+from tokenway.logs import configure_logging
+from tokenway.lifecycle import termination_event
+from tokenway_tools.cli import flags
+from tokenway_tools.cli.engine_flags import command_line_layers
+from tokenway_tools.cli.lifeline import die_with_supervisor
+from tokenway_worker.admission import QueueLimits
+from tokenway_worker.app import Worker, WorkerSettings
+from tokenway_worker.engines import engine_loader
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.supervised:
+        die_with_supervisor()
+    configure_logging("worker", args.log_level or "info")
+    queue = {
+        "requests": args.max_queued_requests,
+        "tokens": args.max_queued_tokens,
+        "seconds": args.max_queue_time,
+    }
+    settings = WorkerSettings(
+        port=args.port,
+        socket=args.socket,
+        metrics_port=args.metrics_port,
+        tls=flags.server_tls(args),
+        queue=QueueLimits(**{name: value for name, value in queue.items() if value is not None}),
+        **flags.settings_from(args, (flags.HOST, *flags.WORKER, *flags.PROCESS)),
+    )
+    load = engine_loader(args.engine or "native", args.model, command_line_layers(args))
+
+    async def serve() -> None:
+        stop, worker = termination_event(), Worker(settings)
+        await worker.listen()
+        await worker.serve(load, stop)
+
+    uvloop.run(serve())

@@ -1,0 +1,66 @@
+"""One supervised process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from tokenway.errors import ConfigError, printable
+
+
+class Child:
+    """It leads its own process group, so Ctrl-C reaches only the supervisor, which sets the order."""
+
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self.process = process
+
+    @classmethod
+    async def start(
+        cls,
+        command: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        cores: Sequence[int] = (),
+        read_output: bool = False,
+    ) -> Self:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                "--supervised",
+                env={**os.environ, **(env or {})},
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE if read_output else sys.__stderr__,
+                start_new_session=True,
+                limit=2**22,
+            )
+        except OSError as error:
+            raise ConfigError(f"cannot run {printable(command[0])}: {error.strerror}") from None
+        if cores and hasattr(os, "sched_setaffinity"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(process.pid, cores)
+        return cls(process)
+
+    @property
+    def status(self) -> int | None:
+        return self.process.returncode
+
+    def terminate(self) -> None:
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError):
+                self.process.terminate()
+
+    def kill(self) -> None:
+        """Also ends whatever the process has started, even after its own death."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+    async def stop(self, patience: float) -> None:
+        self.terminate()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.process.wait(), patience)
+        finally:
+            self.kill()
+        await self.process.wait()

@@ -1,0 +1,26 @@
+"""Tables on the terminal."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """Cells are shown as they are: never as markup or control codes, and in a pipe never wrapped."""
+    columns = (Column(_text(header), overflow="fold") for header in headers)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    if title:
+        console.print(_text(title), style="bold")
+    console.print(table, "")
+
+
+def _text(cell: object) -> Text:
+    text = str(cell)
+    return Text(text if text.isprintable() else repr(text)[1:-1])
