@@ -34,7 +34,7 @@ def check_job(job: link.Job, worker: link.Description) -> None:
     check_prompt_length(len(job.prompt_ids), worker.max_model_len)
     check_token_ids("token_ids", job.prompt_ids, worker.vocab_size)
     check_token_ids("resume.token_ids", job.generated_ids, worker.vocab_size)
-    check_sampling(job.sampling)
+    _check_sampling(job.sampling)
     check_count("logit_bias", len(job.sampling.logit_bias), limits.LOGIT_BIASES)
     check_token_ids("logit_bias", list(job.sampling.logit_bias), worker.vocab_size)
     check_token_ids("stop_token_ids", job.stop_token_ids, worker.vocab_size)
@@ -48,27 +48,23 @@ def check_job(job: link.Job, worker: link.Description) -> None:
     _check_range("prompt_logprobs", job.prompt_logprobs, 0, worker.max_logprobs)
     if job.constraint.ByteSize() > limits.CONSTRAINT_BYTES:
         raise invalid(f"constraint is larger than {limits.CONSTRAINT_BYTES} bytes")
+    resumes_constraint = job.HasField("constraint") and len(job.generated_ids) > 0
     for name, feature, used in (
         ("priority", link.FEATURE_PRIORITY, job.priority != 0),
         ("prompt_logprobs", link.FEATURE_PROMPT_LOGPROBS, job.HasField("prompt_logprobs")),
         ("constraint", link.FEATURE_CONSTRAINT, job.HasField("constraint")),
         ("logit_bias", link.FEATURE_LOGIT_BIAS, len(job.sampling.logit_bias) > 0),
         ("min_p", link.FEATURE_MIN_P, job.sampling.min_p != 0),
-        ("resume with a constraint", link.FEATURE_CONSTRAINT_RESUME, resumes_constraint(job)),
+        ("resume with a constraint", link.FEATURE_CONSTRAINT_RESUME, resumes_constraint),
     ):
         if used and feature not in worker.features:
             raise invalid(f"{name} is not supported by this model's engine ({worker.engine})")
 
 
-def resumes_constraint(job: link.Job) -> bool:
-    return job.HasField("constraint") and len(job.generated_ids) > 0
-
-
-def check_sampling(sampling: pb.Sampling) -> None:
+def _check_sampling(sampling: pb.Sampling) -> None:
     for name, (low, high) in _RANGES.items():
-        if sampling.HasField(name):
-            _check_range(name, getattr(sampling, name), low, high)
-    if sampling.HasField("top_p") and sampling.top_p == 0:
+        _check_range(name, getattr(sampling, name), low, high)
+    if sampling.top_p == 0:
         raise invalid("top_p must be above 0")
     for bias in sampling.logit_bias.values():
         _check_range("logit_bias", bias, -100, 100)

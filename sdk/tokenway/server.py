@@ -68,3 +68,4 @@ class GrpcServer:
 
     async def stop(self, grace: float = 1.0) -> None:
         await self.grpc.stop(grace)
+        del self.grpc  # Its finalizer needs the event loop, which may not outlive this object.

@@ -54,14 +54,14 @@ def test_padding_rows_touch_only_the_spare_block():
 def test_graphs_give_what_eager_steps_give(tiny):
     jobs = [job(random_ids(3 + n, n), 2 + n, {"seed": n}, logprobs=1) for n in range(3)]
     results = [
-        Driver(load_backend(tiny, "cuda", cuda={"graphs": graphs}), overlap=graphs).run(*jobs)
+        Driver(load_backend(tiny, "cuda", max_length=32, cuda={"graphs": graphs}), overlap=graphs).run(*jobs)
         for graphs in (False, True)
     ]
     assert results[0] == results[1]
 
 
 def test_giving_up_invariance_keeps_the_logits_close(tiny):
-    fast = load_backend(tiny, "cuda", cuda={"invariant": False})
+    fast = load_backend(tiny, "cuda", max_length=32, cuda={"invariant": False})
     expected = last_logits(load_backend(tiny, "reference"), random_ids(9), 2)
     torch.testing.assert_close(last_logits(fast, random_ids(9), 2), expected, atol=1e-4, rtol=0)
     assert not fast.is_invariant
@@ -90,8 +90,8 @@ def test_overlap_changes_no_answer_when_ends_are_seen_a_step_late(tiny):
         job(random_ids(5 + 7 * n, n), 40, {"seed": n, "logit_bias": {END: 4}}, stop_token_ids=[END])
         for n in range(12)
     ]
-    plain = Driver(backend, blocks=14, budget=20).run(*jobs)
-    overlapped = Driver(backend, blocks=14, budget=20, overlap=True)
+    plain = Driver(backend, blocks=9, budget=20).run(*jobs)
+    overlapped = Driver(backend, blocks=9, budget=20, overlap=True)
     assert overlapped.run(*jobs) == plain
     assert len({len(result.tokens) for result in plain}) > 3
     assert overlapped.preemptions > 0

@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from tests.support.stepping import CUDA_DTYPES, SPLIT, Driver, job, load_backend, random_ids
+from tests.support import checkpoints
+from tests.support.stepping import CUDA_DTYPES, INTERPRETED, SPLIT, Driver, job, load_backend, random_ids
 
 SAMPLING = {"seed": 0, "top_p": 0.95, "top_k": 50, "repetition_penalty": 1.2, "presence_penalty": 0.3}
 BACKENDS = [("cpu", dtype) for dtype in ("float32", "float16", "bfloat16")]
@@ -26,11 +27,16 @@ class Case:
 
 
 @pytest.fixture(scope="module", params=BACKENDS, ids="-".join)
-def case(request, tiny):
+def case(request, tiny, tmp_path_factory):
     kernels, dtype = request.param
     # The answer crosses the boundary into a third split, and into a new block.
     prompt, length = (2 * SPLIT - 2, 5) if kernels == "cuda" else (500, 40)
-    made = Case(load_backend(tiny, kernels, dtype, max_length=1024), random_ids(prompt), length)
+    folder = tiny
+    if kernels == "cuda" and INTERPRETED:
+        small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+        folder = checkpoints.build(tmp_path_factory.mktemp("smaller"), **small)
+    backend = load_backend(folder, kernels, dtype, max_length=prompt + length)
+    made = Case(backend, random_ids(prompt), length)
     made.backend.cache.zero_()
     (made.alone,) = Driver(made.backend).run(made.job())
     assert len(set(made.alone.tokens)) > 2

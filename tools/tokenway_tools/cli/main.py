@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -35,7 +36,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except Exception as error:
         if getattr(args, "log_level", None) == "debug":
             raise
-        status = _report(FAILURE, f"{type(error).__name__}: {error}")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        status = _report(FAILURE, f"unexpected {type(error).__name__} at {place}: {error}")
     if args.run.startswith("cli.worker"):
         # A thread that is loading a model, or hangs in a kernel, would block a normal exit.
         sys.stdout.flush()

@@ -62,10 +62,11 @@ class Request:
 
     def mask(self, vocab_size: int) -> Ints | None:
         too_short = len(self.sequence.tokens) < self.min_length
-        allowed = np.frombuffer(self.grammar.mask, np.int32) if self.grammar else None
+        words = _mask_words(vocab_size)  # llguidance's mask may have one more.
+        allowed = np.frombuffer(self.grammar.mask, np.int32, words) if self.grammar else None
         if not too_short:
             return allowed
-        bits = np.ones(_mask_words(vocab_size) * 32, np.uint8)
+        bits = np.ones(words * 32, np.uint8)
         bits[vocab_size:] = 0
         bits[list(self.stop_ids)] = 0
         going_on = np.packbits(bits, bitorder="little").view(np.int32)

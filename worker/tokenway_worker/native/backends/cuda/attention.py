@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenway_worker.native.backends.cuda.launch import Block, Pointer, launch
+from tokenway_worker.native.backends.cuda.launch import launch
 from tokenway_worker.native.backends.cuda.step_inputs import StepInputs
 from tokenway_worker.native.backends.interface import Layout
 
@@ -30,13 +30,13 @@ _NO_SCORE = tl.constexpr(-1e30)
 
 @triton.jit
 def _rotate_kernel(
-    qkv: Pointer,
-    cache: Pointer,
-    q_norm: Pointer,
-    k_norm: Pointer,
-    rope: Pointer,
-    positions: Pointer,
-    slots: Pointer,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
     pool_slots: int,
     epsilon: float,
     HEADS: tl.constexpr,
@@ -77,15 +77,15 @@ def _rotate_kernel(
 
 
 @triton.jit
-def _either(condition: Block, then: Pointer, otherwise: Pointer, mask: Block) -> Block:
+def _either(condition: tl.tensor, then: tl.tensor, otherwise: tl.tensor, mask: tl.tensor) -> tl.tensor:
     chosen = tl.where(condition, tl.load(then, mask, 0.0), tl.load(otherwise, mask, 0.0))
     return chosen.to(tl.float32)
 
 
 @triton.jit
 def _merge(
-    peak: Block, mass: Block, total: Block, new_peak: Block, new_mass: Block, new_total: Block
-) -> Block:
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_total: tl.tensor
+) -> tl.tensor:
     top = tl.maximum(peak, new_peak)
     old, new = tl.exp2(peak - top), tl.exp2(new_peak - top)
     return top, mass * old + new_mass * new, total * old[:, None] + new_total * new[:, None]
@@ -93,14 +93,14 @@ def _merge(
 
 @triton.jit(do_not_specialize=["max_splits"])
 def _attend_kernel(
-    qkv: Pointer,
-    cache: Pointer,
-    result: Pointer,
-    partials: Pointer,
-    positions: Pointer,
-    tables: Pointer,
-    tiles: Pointer,
-    blocks: Pointer,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    result: tl.tensor,
+    partials: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    tiles: tl.tensor,
+    blocks: tl.tensor,
     pool_slots: int,
     max_splits: int,
     scale: float,
@@ -165,9 +165,9 @@ def _attend_kernel(
 
 @triton.jit(do_not_specialize=["max_splits"])
 def _merge_kernel(
-    partials: Pointer,
-    result: Pointer,
-    positions: Pointer,
+    partials: tl.tensor,
+    result: tl.tensor,
+    positions: tl.tensor,
     max_splits: int,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -238,7 +238,7 @@ class PagedAttention:
             KV_HEADS=shape.kv_heads,
             BLOCK_SIZE=self._layout.block_size,
             QUERIES=self._queries,
-            KEYS=min(self._split, 64 if padded_dim * qkv.itemsize <= 256 else 32),
+            KEYS=min(self._split // 2, 64 if padded_dim * qkv.itemsize <= 256 else 32),
             SPREAD=spread,
             num_warps=4,
             num_stages=2,

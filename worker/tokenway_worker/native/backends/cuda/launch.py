@@ -5,11 +5,6 @@ from typing import Any
 
 import torch
 
-Kernel = Any
-Pointer = Any
-Block = Any
-"""A block of values inside a kernel."""
-
 
 def is_interpreted() -> bool:
     """Triton's interpreter runs the kernels on the CPU, for tests."""
@@ -20,7 +15,7 @@ def device_name() -> str:
     return "cpu" if is_interpreted() else "cuda"
 
 
-def launch(kernel: Kernel, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     # The compiler may fuse a product into a sum in one variant of a kernel and not in another,
     # which would round them differently.
     kernel[grid](*arguments, **constants, enable_fp_fusion=False)

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenway_worker.native.backends.cuda.launch import Pointer, launch
+from tokenway_worker.native.backends.cuda.launch import launch
 from tokenway_worker.native.backends.tensor_weights import Matrix
 
 _DEPTH = 64
@@ -17,10 +17,10 @@ _ROW_TILES_PER_GROUP = tl.constexpr(8)
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul_kernel(
-    x: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    result: Pointer,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
     rows: int,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,

@@ -5,17 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenway_worker.native.backends.cuda.launch import Pointer, launch
+from tokenway_worker.native.backends.cuda.launch import launch
 
 _CHUNK = 1024
 
 
 @triton.jit
 def _embed_kernel(
-    token_ids: Pointer,
-    latest_tokens: Pointer,
-    table: Pointer,
-    result: Pointer,
+    token_ids: tl.tensor,
+    latest_tokens: tl.tensor,
+    table: tl.tensor,
+    result: tl.tensor,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -31,9 +31,9 @@ def _embed_kernel(
 
 @triton.jit
 def _rms_norm_kernel(
-    x: Pointer,
-    scale: Pointer,
-    result: Pointer,
+    x: tl.tensor,
+    scale: tl.tensor,
+    result: tl.tensor,
     epsilon: float,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -46,7 +46,7 @@ def _rms_norm_kernel(
 
 
 @triton.jit
-def _gate_kernel(x: Pointer, result: Pointer, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
+def _gate_kernel(x: tl.tensor, result: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
     start = tl.program_id(0).to(tl.int64) * WIDTH
     column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     gate = tl.load(x + 2 * start + column, column < WIDTH, 0.0).to(tl.float32)

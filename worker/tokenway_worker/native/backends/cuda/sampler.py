@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenway_worker.native import sampling
-from tokenway_worker.native.backends.cuda.launch import Block, Pointer, launch, to_device
+from tokenway_worker.native.backends.cuda.launch import launch, to_device
 from tokenway_worker.native.sampling import MIX_ROUNDS, SampleBatch
 
 _CHUNK = 8192
@@ -33,11 +33,11 @@ _BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 @triton.jit
 def _edit_kernel(
-    logits: Pointer,
-    rows: Pointer,
-    ids: Pointer,
-    scales: Pointer,
-    offsets: Pointer,
+    logits: tl.tensor,
+    rows: tl.tensor,
+    ids: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
     row = rows + tl.program_id(0) * _ROW_WORDS
@@ -51,7 +51,7 @@ def _edit_kernel(
 
 
 @triton.jit
-def _allowed(source: Block, token: Block, SIZE: tl.constexpr) -> Block:
+def _allowed(source: tl.tensor, token: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The logits of `token`, with minus infinity for those that cannot be chosen."""
     logits, mask, masked_tokens = source
     bits = tl.load(mask + token // 32, token < masked_tokens, -1)
@@ -59,14 +59,14 @@ def _allowed(source: Block, token: Block, SIZE: tl.constexpr) -> Block:
 
 
 @triton.jit
-def _mix(x: Block) -> Block:
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> _SHIFT_1)) * tl.full((), _FACTOR_1, tl.uint32)
     x = (x ^ (x >> _SHIFT_2)) * tl.full((), _FACTOR_2, tl.uint32)
     return x ^ (x >> 16)
 
 
 @triton.jit
-def _noise(token: Block, row: Pointer) -> Block:
+def _noise(token: tl.tensor, row: tl.tensor) -> tl.tensor:
     low = tl.load(row + _KEY_LOW).to(tl.uint32, bitcast=True)
     high = tl.load(row + _KEY_HIGH).to(tl.uint32, bitcast=True)
     hashed = _mix(_mix(token.to(tl.uint32) ^ low) + high)
@@ -78,7 +78,7 @@ def _noise(token: Block, row: Pointer) -> Block:
 
 
 @triton.jit
-def _best(values: Block, tokens: Block, SIZE: tl.constexpr) -> Block:
+def _best(values: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The greatest of the lanes' values, and the lowest token that has it."""
     peak = tl.max(values, 0)
     return peak, tl.min(tl.where(values == peak, tokens, SIZE), 0)
@@ -86,8 +86,8 @@ def _best(values: Block, tokens: Block, SIZE: tl.constexpr) -> Block:
 
 @triton.jit
 def _tally(
-    source: Block, peak: Block, heat: Block, floor: Block, SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> Block:
+    source: tl.tensor, peak: tl.tensor, heat: tl.tensor, floor: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
     """The sum and the number of the weights whose bits reach `floor`."""
     mass, count = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.int32)
     for start in range(0, SIZE, CHUNK):
@@ -100,21 +100,20 @@ def _tally(
 
 @triton.jit
 def _draw(
-    source: Block, row: Pointer, peak: Block, heat: Block, SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> Block:
+    source: tl.tensor, row: tl.tensor, peak: tl.tensor, heat: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
     """Floors are the bits of a weight, which order as the weights do."""
     top_k, top_p = tl.load(row + _TOP_K), tl.load(row + _TOP_P).to(tl.float32, bitcast=True)
     floor = tl.full((), 1, tl.int32)
     ceiling = tl.where((top_k > 0) & (top_k < SIZE), _BITS_OF_ONE + 1, floor)
     while ceiling - floor > 1:
         middle = floor + (ceiling - floor) // 2
-        _, count = _tally(source, peak, heat, middle, SIZE, CHUNK)
+        count = _tally(source, peak, heat, middle, SIZE, CHUNK)[1]
         floor = tl.where(count >= top_k, middle, floor)
         ceiling = tl.where(count <= top_k, middle, ceiling)
     nucleus = tl.zeros((), tl.float32)
     if top_p < 1:
-        total, _ = _tally(source, peak, heat, floor, SIZE, CHUNK)
-        nucleus = top_p * total
+        nucleus = top_p * _tally(source, peak, heat, floor, SIZE, CHUNK)[0]
     floor = tl.maximum(floor, tl.load(row + _MIN_P))
     winner, searching = tl.zeros((), tl.int32), tl.full((), 1, tl.int32)
     # If the winner lies outside the nucleus, so does every token that is no likelier.
@@ -128,21 +127,21 @@ def _draw(
             better = (bits >= floor) & (score > scores)
             scores, tokens = tl.where(better, score, scores), tl.where(better, token, tokens)
             weights = tl.where(better, bits, weights)
-        _, winner = _best(scores, tokens, SIZE)
+        winner = _best(scores, tokens, SIZE)[1]
         floor = tl.max(tl.where(tokens == winner, weights, 0), 0) + 1
         searching = tl.zeros((), tl.int32)
         if top_p < 1:
-            above, _ = _tally(source, peak, heat, floor, SIZE, CHUNK)
+            above = _tally(source, peak, heat, floor, SIZE, CHUNK)[0]
             searching = (above >= nucleus).to(tl.int32)
     return winner
 
 
 @triton.jit
 def _sample_kernel(
-    logits: Pointer,
-    rows: Pointer,
-    masks: Pointer,
-    chosen: Pointer,
+    logits: tl.tensor,
+    rows: tl.tensor,
+    masks: tl.tensor,
+    chosen: tl.tensor,
     SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -169,11 +168,11 @@ def _sample_kernel(
 
 @triton.jit(do_not_specialize=["width"])
 def _logprob_kernel(
-    logits: Pointer,
-    rows: Pointer,
-    chosen: Pointer,
-    logprobs: Pointer,
-    ids: Pointer,
+    logits: tl.tensor,
+    rows: tl.tensor,
+    chosen: tl.tensor,
+    logprobs: tl.tensor,
+    ids: tl.tensor,
     width: int,
     SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -198,8 +197,8 @@ def _logprob_kernel(
 
 @triton.jit
 def _next_best(
-    logits: Pointer, last: Block, last_token: Block, SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> Block:
+    logits: tl.tensor, last: tl.tensor, last_token: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
     peaks, tokens = tl.full((CHUNK,), -_INFINITY, tl.float32), tl.zeros((CHUNK,), tl.int32)
     for start in range(0, SIZE, CHUNK):
         token = start + tl.arange(0, CHUNK)
