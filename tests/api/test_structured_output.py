@@ -97,8 +97,12 @@ def test_a_forced_tool_call_makes_a_round_trip(official, choice):
     assert choice == "required" or call.function.name == "weather"
     jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees in Paris."}
-    reply = official.chat.completions.create(messages=[*messages, first.message, result], tool_choice="none", **options)
-    assert "23" in reply.choices[0].message.content
+    replies = [
+        official.chat.completions.create(messages=[*messages, first.message, result | change], **options)
+        for change in ({}, {"content": ""})
+    ]
+    assert replies[0].choices[0].message.content
+    assert replies[0].usage.prompt_tokens > replies[1].usage.prompt_tokens
 
 
 async def test_a_bad_constraint_is_the_callers_error(fleet, tiny):

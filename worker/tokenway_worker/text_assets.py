@@ -25,7 +25,7 @@ def load_text_assets(
         folder = checkpoint.locate(
             options.tokenizer, checkpoint.TEXT_FILES, cache=options.download_dir
         )
-    tokenizer_json, tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    tokenizer_json, tokenizer = read_tokenizer(folder / "tokenizer.json")
     settings = read_optional_json(folder / "tokenizer_config.json")
     special_tokens = _special_tokens(read_optional_json(folder / "special_tokens_map.json"))
     special_tokens |= _special_tokens(settings)
@@ -57,7 +57,7 @@ def read_generation_config(folder: str) -> dict[str, Any]:
     return read_optional_json(path)
 
 
-def _read_tokenizer(path: Path) -> tuple[str, Tokenizer]:
+def read_tokenizer(path: Path) -> tuple[str, Tokenizer]:
     if not path.exists():
         raise ConfigError(
             f"{printable(path.parent)} has no tokenizer.json; set the `tokenizer` option to a "

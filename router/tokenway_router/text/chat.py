@@ -51,13 +51,13 @@ class ChatTemplates:
                 "send a prompt, or give its worker the chat_template option"
             )
         source = self._sources[name]
-        forced = chat.tool_choice.mode == pb.TOOL_MODE_REQUIRED
-        if chat.tools and "tools" not in source and chat.tool_choice.mode != pb.TOOL_MODE_NONE:
-            if not forced:
-                raise invalid(
-                    "tools: this model's chat template does not show tools to the model; force a "
-                    "call with tool_choice, or give its worker a chat_template that does"
-                )
+        # The turn after a forced call repeats the tools, and only asks for the answer.
+        must_choose = chat.tool_choice.mode == pb.TOOL_MODE_UNSPECIFIED and chat.messages[-1].role != "tool"
+        if chat.tools and must_choose and "tools" not in source:
+            raise invalid(
+                "tools: this model's chat template does not show tools to the model; force a call "
+                "with tool_choice, or give its worker a chat_template that does"
+            )
         extra = _json_object("chat_template_kwargs", chat.template_kwargs_json or "{}")
         if reserved := extra.keys() & _RESERVED:
             raise invalid(f"chat_template_kwargs cannot set {min(reserved)}")

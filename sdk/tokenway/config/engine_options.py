@@ -19,8 +19,9 @@ def _listed(value: object) -> object:
 
 
 AnyCase = BeforeValidator(_lower)
-Integer = Annotated[int, BeforeValidator(_whole)]
-Count = Annotated[Integer, Field(ge=1, lt=2**31)]
+Whole = BeforeValidator(_whole)  # Last in an annotation, or the JSON Schema loses the bounds.
+Integer = Annotated[int, Whole]
+Count = Annotated[int, Field(ge=1, lt=2**31), Whole]
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -40,7 +41,7 @@ class SamplingDefaults(StrictModel):
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), Whole] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
@@ -59,33 +60,33 @@ class EngineOptions(StrictModel):
     """Where the model runs. `auto` takes a GPU if there is one."""
     kernels: Annotated[Literal["auto", "reference", "cpu", "cuda"], AnyCase] = "auto"
     """Which backend computes. `auto` follows the device; `reference` is plain, slow torch."""
-    num_threads: Annotated[Count, Field(le=1024)] | None = None
+    num_threads: Annotated[int, Field(ge=1, le=1024), Whole] | None = None
     """Compute threads on a CPU. Default: the cores that the process may use."""
     batch_invariant: bool = True
     """Give a request the same bits in any batch. `false` lets a GPU use cuBLAS."""
     enforce_eager: bool = False
     """Do not use CUDA graphs."""
 
-    max_model_len: Annotated[Count, Field(ge=2)] | None = None
+    max_model_len: Annotated[int, Field(ge=2, lt=2**31), Whole] | None = None
     """Most tokens in a prompt and its answer. Default: the model's."""
-    max_num_seqs: Annotated[Count, Field(le=4096)] | None = None
+    max_num_seqs: Annotated[int, Field(ge=1, le=4096), Whole] | None = None
     """Most requests in one step. Default: 64 on a CPU, 256 on a GPU."""
-    max_num_batched_tokens: Annotated[Count, Field(le=2**20)] | None = None
+    max_num_batched_tokens: Annotated[int, Field(ge=1, le=2**20), Whole] | None = None
     """Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."""
     enable_chunked_prefill: bool = True
     """Spread a long prompt over several steps."""
     scheduling_policy: Annotated[Literal["priority", "fcfs"], AnyCase] = "priority"
     """Order of waiting requests. Under `fcfs`, a request that sets a priority is refused."""
-    max_logprobs: Annotated[Integer, Field(ge=0, le=128)] = 20
+    max_logprobs: Annotated[int, Field(ge=0, le=128), Whole] = 20
     """Most alternatives that a request may ask for at each position."""
 
-    block_size: Annotated[Literal[16, 32, 64, 128, 256], BeforeValidator(_whole)] = 16
+    block_size: Annotated[Literal[16, 32, 64, 128, 256], Whole] = 16
     """Tokens in a KV block."""
     enable_prefix_caching: bool = True
     """Reuse the KV blocks of prompts that start alike."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
     """Share of the GPU's memory for weights, activations and the KV pool together."""
-    kv_cache_memory_bytes: Annotated[Integer, Field(ge=1, lt=2**50)] | None = None
+    kv_cache_memory_bytes: Annotated[int, Field(ge=1, lt=2**50), Whole] | None = None
     """Size of the KV pool. Default: up to 1 GiB on a CPU; on a GPU, what the share leaves."""
     num_gpu_blocks_override: Count | None = None
     """Size of the KV pool in blocks, on any device. Beats the two options above."""

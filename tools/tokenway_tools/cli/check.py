@@ -21,11 +21,11 @@ from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import write_layers
 from tokenway_tools.cli.planning import names_a_deployment, plan_models, single_model
 from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_tools.redaction import HIDDEN, redacted
 from tokenway_tools.tables import print_table
 from tokenway_worker.engines import check_adapter_arguments, check_native_options
 
 _HEADERS = ("Option", "Value", "Origin", "Note")
-_SECRET_WORDS = ("hf_token", "key", "secret", "password")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -98,7 +98,7 @@ def _adapter_rows(plan: ModelPlan) -> list[tuple[str, ...]]:
 def _deployment_rows(model: LoadedModel, plan: ModelPlan) -> list[tuple[str, ...]]:
     in_file = model.config.model_dump(exclude={"engine_args"})
     effective = plan.config.model_dump(exclude={"engine_args"})
-    effective["env"] = dict.fromkeys(plan.config.env, "...")
+    effective["env"] = dict.fromkeys(plan.config.env, HIDDEN)
     rows: list[tuple[str, ...]] = []
     for name, value in effective.items():
         origin = model.place.partition(": ")[0] if name in model.config.model_fields_set else "default"
@@ -113,8 +113,7 @@ def _deployment_rows(model: LoadedModel, plan: ModelPlan) -> list[tuple[str, ...
 
 
 def _shown(name: str, value: Any) -> str:
-    is_secret = isinstance(value, str) and name.endswith(_SECRET_WORDS)
-    return "..." if is_secret else json.dumps(value, ensure_ascii=False)
+    return json.dumps(redacted(value, name), ensure_ascii=False)
 
 
 def _check_in_own_environment(plan: ModelPlan) -> None:

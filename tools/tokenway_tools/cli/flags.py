@@ -143,8 +143,9 @@ def client_tls(args: argparse.Namespace, prefix: str = "tls") -> ClientTls | Non
     return tls
 
 
-def api_key(args: argparse.Namespace) -> str | None:
-    key: str | None = args.api_key or os.environ.get("TOKENWAY_API_KEY")
+def api_key(args: argparse.Namespace, *more_variables: str) -> str | None:
+    candidates = (args.api_key, *map(os.environ.get, ("TOKENWAY_API_KEY", *more_variables)))
+    key: str | None = next(filter(None, candidates), None)
     if key and not (key.isascii() and key.isprintable()):
         raise ConfigError("the API key must be printable ASCII")
     return key

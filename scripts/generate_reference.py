@@ -1,0 +1,37 @@
+"""Writes the sidecar's JSON Schema and the options table. With --check, fails if either is stale."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from tokenway.config.engine_options import EngineOptions
+from tokenway_tools.cli.engine_flags import option_schemas
+
+ROOT = Path(__file__).parent.parent
+SCHEMA, PAGE = ROOT / "deploy/engine-args.schema.json", ROOT / "docs/configuration.md"
+
+
+def schema() -> str:
+    whole = EngineOptions.model_json_schema()
+    whole["properties"]["$schema"] = {"type": "string"}
+    return json.dumps(whole, indent=2) + "\n"
+
+
+def page() -> str:
+    rows = ["| Option | Values | Meaning |", "|---|---|---|"]
+    for name, option in option_schemas().items():
+        values = ", ".join(map(str, option.get("enum", []))) or option.get("type", "object")
+        if option.get("default") not in (None, {}) and not isinstance(option["default"], dict):
+            values += f" (default: {json.dumps(option['default']).strip(chr(34))})"
+        rows.append(f"| `{name}` | {values} | {option['description']} |")
+    table = "\n".join(["<!-- options -->", *rows, "<!-- end -->"])
+    return re.sub("(?s)<!-- options -->.*<!-- end -->", lambda _: table, PAGE.read_text())
+
+
+if __name__ == "__main__":
+    for path, text in ((SCHEMA, schema()), (PAGE, page())):
+        if "--check" not in sys.argv:
+            path.write_text(text)
+        elif path.read_text() != text:
+            sys.exit(f"{path} is stale; run `make generate`")

@@ -1,0 +1,53 @@
+"""`tokenway bench compare`"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+from tokenway.errors import ConfigError, ServiceError
+from tokenway_tools.bench import result_file
+from tokenway_tools.bench.html_report import ratio_text, render_report
+from tokenway_tools.bench.stored_result import StoredResult, higher_is_better, read_result
+from tokenway_tools.tables import print_table
+
+_WORKLOAD = ("model_id", "num_prompts", "request_rate", "max_concurrency", "num_requests")
+
+
+def run(args: argparse.Namespace) -> None:
+    results = [read_result(path) for path in args.files]
+    baseline, *others = results
+    for other in others:
+        if not (baseline.figures.keys() & other.figures.keys()) - {"failed"}:
+            raise ConfigError(f"{baseline.name} and {other.name} have no figure in common")
+    if args.fail_on_regression is not None and not others:
+        raise ConfigError("--fail-on-regression needs a baseline and at least one more file")
+    names = [name for name in baseline.figures if any(r.figures.get(name) is not None for r in results)]
+    notes = [*_differences(results), *(caveat for result in results for caveat in result.caveats)]
+    if args.html:
+        result_file.check_output(args.html)
+        result_file.write_atomically(args.html, render_report(results, names, notes))
+    rows = [(name, *(ratio_text(result, baseline, name) for result in results)) for name in names]
+    print_table(("Figure", *(result.name for result in results)), rows)
+    for note in notes:
+        print(f"Note: {note}")
+    if args.fail_on_regression is not None:
+        worse = [line for other in others for line in _regressions(baseline, other, args.fail_on_regression)]
+        if worse:
+            raise ServiceError(f"worse than the baseline: {'; '.join(worse)}")
+
+
+def _regressions(baseline: StoredResult, other: StoredResult, percent: float) -> Iterator[str]:
+    if other.content.get("partial") is True:
+        yield f"{other.name} is partial"
+    for name, before in baseline.figures.items():
+        if before is None or name not in other.figures:
+            continue
+        after, slack = other.figures[name], 0 if name == "failed" else before * percent / 100
+        if after is None or (after < before - slack if higher_is_better(name) else after > before + slack):
+            yield f"{name} in {other.name}"
+
+
+def _differences(results: Sequence[StoredResult]) -> Iterator[str]:
+    for key in _WORKLOAD:
+        values = [ascii(result.content[key]) for result in results if key in result.content]
+        if len(set(values)) > 1:
+            yield f"the runs differ in {key}: {', '.join(values)}"

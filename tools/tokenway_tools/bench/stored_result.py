@@ -1,0 +1,66 @@
+"""Reading a result file, ours or vLLM's."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenway.config.files import as_object, read_json
+from tokenway.errors import ConfigError, printable, quoted
+from tokenway_tools.bench.result_file import FORMAT_VERSION
+
+_RESULT_BYTES = 2**30
+_RATES = re.compile(r".*(_throughput|_goodput|_per_second)")
+_TIMES = re.compile(r"(mean|median|p[\d.]+)_\w+_ms|avg_latency|failed")
+
+
+@dataclass(frozen=True)
+class StoredResult:
+    name: str
+    content: dict[str, Any]
+    figures: dict[str, float | None]
+
+    @property
+    def caveats(self) -> list[str]:
+        flagged = {"partial": "was interrupted", "client_limited": "was limited by its client"}
+        return [f"{self.name} {words}" for key, words in flagged.items() if self.content.get(key) is True]
+
+
+def higher_is_better(figure: str) -> bool:
+    return bool(_RATES.fullmatch(figure))
+
+
+def read_result(path: Path) -> StoredResult:
+    name, content = printable(path), read_json(path, _RESULT_BYTES, lenient=True)
+    content = _from_database_records(content, name) if isinstance(content, list) else as_object(content, path)
+    if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ConfigError(f"{name}: has format version {quoted(version)}; this release reads {FORMAT_VERSION}")
+    figures = {}
+    for key, value in content.items():
+        if _RATES.fullmatch(key) or _TIMES.fullmatch(key):
+            if value is not None and type(value) not in (int, float) and value not in ("inf", "-inf"):
+                raise ConfigError(f"{name}: {key} must be a number, not {quoted(value)}")
+            figures[key] = number(value)
+    if not figures.keys() - {"failed"}:
+        raise ConfigError(f"{name}: holds no benchmark figures")
+    if content.get("completed") == 0:  # vLLM writes zeros for latencies that it never measured.
+        figures |= {key: None for key in figures if key.endswith("_ms")}
+    return StoredResult(name, content, figures)
+
+
+def number(value: object) -> float | None:
+    is_finite = isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
+    return float(value) if is_finite else None  # type: ignore[arg-type]
+
+
+def _from_database_records(records: list[Any], name: str) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    try:
+        for metric in (record["metric"] for record in records):
+            content |= metric.get("extra_info") or {}
+            if len(values := metric["benchmark_values"]) == 1:
+                content[str(metric["name"])] = values[0]
+    except (TypeError, KeyError, ValueError, AttributeError):
+        raise ConfigError(f"{name}: a list must hold records of PyTorch's benchmark database") from None
+    return content

@@ -1,0 +1,56 @@
+"""The parts that all rendered Kubernetes objects share."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+Manifest = dict[str, Any]
+
+GRPC_PORT, HTTP_PORT, WORKER_PORT, METRICS_PORT = 50051, 8000, 50061, 9090
+DRAIN_SECONDS = 30
+ENDPOINT_SECONDS = 5
+"""How long a router goes on serving after its deletion, until every node has stopped routing to it."""
+PROXY_DRAIN_SECONDS = ENDPOINT_SECONDS + DRAIN_SECONDS + 10
+GRACE_SECONDS = PROXY_DRAIN_SECONDS + 15
+CONFIG_FOLDER = "/etc/tokenway"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    namespace: str
+    image: str
+    router_image: str
+    routers: int
+    istio: bool
+    prometheus: str
+
+    @property
+    def router_name(self) -> str:
+        return f"{self.name}-router"
+
+    def worker_name(self, model: str) -> str:
+        """A DNS label. The digest keeps names apart that differ only in what a label cannot hold."""
+        label = re.sub("[^a-z0-9]+", "-", model.lower().rpartition("/")[2])[:30].strip("-")
+        if label != model or label == "router":
+            label = f"{label}-{digest(model)[:6]}".strip("-")
+        return f"{self.name}-{label}"
+
+    def labels(self, component: str | None = None, app: str | None = None) -> dict[str, str]:
+        labels = {"instance": self.name, "component": component}
+        common = {f"app.kubernetes.io/{key}": value for key, value in labels.items() if value}
+        return {"app.kubernetes.io/name": "tokenway"} | common | ({"app": app} if app else {})
+
+    def manifest(self, api_version: str, kind: str, name: str, **body: Any) -> Manifest:
+        metadata = {"name": name, "namespace": self.namespace, "labels": self.labels()}
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def literal(text: str) -> str:
+    """Kubernetes would expand `$(NAME)` in arguments and variables."""
+    return text.replace("$", "$$")

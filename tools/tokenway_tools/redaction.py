@@ -1,0 +1,20 @@
+"""Keeping secrets out of what is printed or saved."""
+
+import re
+from typing import Any
+
+_SECRET_NAME = re.compile(r"(^|[_.-])(api_?key|key|token|secret|password|authorization)$", re.I)
+_URL_SECRETS = re.compile(r"(?<=://)[^/]*@|(?<=\?).+")
+HIDDEN = "<hidden>"
+
+
+def redacted(value: Any, name: object = "") -> Any:
+    if isinstance(value, dict):
+        return {key: redacted(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [redacted(each, name) for each in value]
+    if isinstance(value, str) and _SECRET_NAME.search(str(name)):
+        return HIDDEN
+    if isinstance(value, str) and re.match(r"\w+://", value):
+        return _URL_SECRETS.sub("", value)
+    return value
