@@ -90,7 +90,7 @@ class Process:
         self.popen.wait()
 
 
-class Processes(contextlib.ExitStack):  # type: ignore[type-arg]
+class Processes(contextlib.ExitStack):
     """Kills what it has started when its `with` block ends."""
 
     def __init__(self, folder: Path) -> None:
@@ -103,7 +103,9 @@ class Processes(contextlib.ExitStack):  # type: ignore[type-arg]
         self.callback(process.kill)
         return process
 
-    def worker(self, model: object, *flags: object, env: Mapping[str, str] | None = None) -> Process:
+    def worker(
+        self, model: object, *flags: object, env: Mapping[str, str] | None = None
+    ) -> Process:
         port = free_port()
         process = self.start(*TOKENWAY, "worker", model, "--port", port, *flags, env=env)
         process.grpc = f"127.0.0.1:{port}"
@@ -114,7 +116,9 @@ class Processes(contextlib.ExitStack):  # type: ignore[type-arg]
     ) -> Process:
         return self._front("router", "--worker", *workers, *flags, env=env)
 
-    def serve(self, source: object, *flags: object, env: Mapping[str, str] | None = None) -> Process:
+    def serve(
+        self, source: object, *flags: object, env: Mapping[str, str] | None = None
+    ) -> Process:
         process = self._front("serve", source, *flags, env=env)
         self.callback(_stop_gently, process)
         process.wait_for(lambda: process.events("serving"), seconds=600)
@@ -122,7 +126,9 @@ class Processes(contextlib.ExitStack):  # type: ignore[type-arg]
 
     def _front(self, *arguments: object, env: Mapping[str, str] | None) -> Process:
         grpc, http = free_port(), free_port()
-        process = self.start(*TOKENWAY, *arguments, "--grpc-port", grpc, "--http-port", http, env=env)
+        process = self.start(
+            *TOKENWAY, *arguments, "--grpc-port", grpc, "--http-port", http, env=env
+        )
         process.grpc, process.http = f"127.0.0.1:{grpc}", f"http://127.0.0.1:{http}"
         return process
 

@@ -1,4 +1,4 @@
-"""Writes the sidecar's JSON Schema and the options table. With --check, fails if either is stale."""
+"""Writes the sidecar's JSON Schema and the options table. --check only compares them."""
 
 import json
 import re

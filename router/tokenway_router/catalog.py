@@ -95,7 +95,10 @@ class Catalog:
             name=name, ready_workers=len(workers), ongoing_requests=self.ongoing[first_name]
         )
         if workers:
-            config, worker = self._declared.get(first_name, self._undeclared), workers[0].description
+            config, worker = (
+                self._declared.get(first_name, self._undeclared),
+                workers[0].description,
+            )
             served = ServedModel(name, worker, workers[0].text, config)
             model.default_sampling.CopyFrom(served.default_sampling())
             model.max_model_len, model.vocab_size = worker.max_model_len, worker.vocab_size

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import structlog
 from grpc import StatusCode
@@ -159,7 +160,9 @@ class Generation:
             asked = state.model if state else request.model
             self._model = await services.catalog.name_for(asked, is_resume=state is not None)
             services.catalog.ongoing[self._model] += 1
-            model = await services.catalog.served(self._model, state.weights_digest if state else "")
+            model = await services.catalog.served(
+                self._model, state.weights_digest if state else ""
+            )
             arguments = (request, model, self._tenant, state)
             if request.HasField("token_ids") and self._held_bytes <= _INLINE_BYTES:
                 self.prepared, transcript = _prepare_and_replay(*arguments)
@@ -180,7 +183,9 @@ class Generation:
         except Exception:
             self._preparing = None
             log.exception("request failed in the router", request_id=self.request_id)
-            self.fail(TokenwayError(StatusCode.INTERNAL, "the router failed; its log has the cause"))
+            self.fail(
+                TokenwayError(StatusCode.INTERNAL, "the router failed; its log has the cause")
+            )
 
     def _announce_start(self) -> None:
         state, self._has_started = self.prepared.state, True
@@ -229,7 +234,12 @@ class Generation:
             times = (self._began, self._first_token_at, ended)
             services.metrics.record_answer(self._model, times, **counts)
         services.metrics.record_outcome(self._model, outcome, error)
-        facts = {"request_id": self.request_id, "model": self._model, "outcome": outcome, **counts}
+        facts: dict[str, Any] = {
+            "request_id": self.request_id,
+            "model": self._model,
+            "outcome": outcome,
+            **counts,
+        }
         # Only the code of an error: its message may quote the request.
         is_fault = error is not None and error.code is not StatusCode.CANCELLED
         self._span.end(outcome if is_fault else "", migrations=self._migrations, **facts)

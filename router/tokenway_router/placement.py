@@ -80,10 +80,14 @@ class Placement:
             return
         cap = self._prepared.model.config.max_ongoing_requests
         able = self._able_workers()
-        free = [w for w in able if w not in self._refusals and not (cap and len(w.listeners) >= cap)]
+        free = [
+            w for w in able if w not in self._refusals and not (cap and len(w.listeners) >= cap)
+        ]
         if free:
             self._start_on(free)
-        elif able and all(worker in self._refusals for worker in able) and not self._was_interrupted:
+        elif (
+            able and all(worker in self._refusals for worker in able) and not self._was_interrupted
+        ):
             self._owner.fail(self._refusals[able[0]])
         else:
             self._wait(able)
@@ -219,7 +223,9 @@ class Placement:
         elif self._has_only_other_weights():
             self._owner.fail(other_weights(self._name))
         else:
-            self._owner.fail(unavailable(f"no worker has served {self._name} for {seconds:g} seconds"))
+            self._owner.fail(
+                unavailable(f"no worker has served {self._name} for {seconds:g} seconds")
+            )
 
     def _has_only_other_weights(self) -> bool:
         digests = {w.description.weights_digest for w in self._placer.pool.serving(self._name)}

@@ -66,17 +66,23 @@ class Router:
     async def tokenize(self, request: pb.TokenizeRequest, tenant: Tenant) -> pb.TokenizeResponse:
         def encode(model: ServedModel) -> pb.TokenizeResponse:
             text, style, is_chat = model.text, model.config.prompt_format, request.HasField("chat")
-            source = text.render(request.chat, style, int(time.time())) if is_chat else request.prompt
+            source = (
+                text.render(request.chat, style, int(time.time())) if is_chat else request.prompt
+            )
             if request.HasField("add_special_tokens"):
                 ids = text.encode(source, request.add_special_tokens)
             else:
-                ids = text.encode_chat(source, style, None) if is_chat else text.encode(source, True)
+                ids = (
+                    text.encode_chat(source, style, None) if is_chat else text.encode(source, True)
+                )
             return pb.TokenizeResponse(token_ids=ids, max_model_len=model.worker.max_model_len)
 
         check_sizes(request)
         return await self._with_text(request.model, tenant, request.ByteSize(), encode)
 
-    async def detokenize(self, request: pb.DetokenizeRequest, tenant: Tenant) -> pb.DetokenizeResponse:
+    async def detokenize(
+        self, request: pb.DetokenizeRequest, tenant: Tenant
+    ) -> pb.DetokenizeResponse:
         def decode(model: ServedModel) -> pb.DetokenizeResponse:
             ids = list(request.token_ids)
             check_token_ids("token_ids", ids, model.worker.vocab_size)
@@ -115,7 +121,9 @@ class Router:
             self.catalog.ongoing[name] += 1
             held.callback(self.catalog.ongoing.subtract, [name])
             model = await self.catalog.served(name)
-            return await asyncio.get_running_loop().run_in_executor(services.text_threads, work, model)
+            return await asyncio.get_running_loop().run_in_executor(
+                services.text_threads, work, model
+            )
 
     def _on_pool_change(self) -> None:
         self.changed.set()

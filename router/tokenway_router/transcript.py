@@ -1,4 +1,4 @@
-"""An answer's text and its end, as a function of its ids alone. That is what makes resuming exact."""
+"""An answer's text and its end, as a function of its ids alone. That makes resuming exact."""
 
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.preparation import Prepared
@@ -23,7 +23,9 @@ class Transcript:
         context = () if prepared.is_chat else job.prompt_ids[-16:]
         self._detokenizer = new_detokenizer(vocabulary, context)
         self._stops = Scanner(prepared.stops) if prepared.stops else None
-        self._reasoning = ReasoningParser(prepared.reasoning == "open") if prepared.reasoning else None
+        self._reasoning = (
+            ReasoningParser(prepared.reasoning == "open") if prepared.reasoning else None
+        )
         self._tools = None
         if prepared.tool_names:
             id_seed = prepared.state.prompt_digest + str(job.sampling.seed).encode()
@@ -83,7 +85,9 @@ class Transcript:
             text, calls = self._tools.feed(text, final=bool(reason))
             if calls:
                 self._extra().tool_calls.extend(calls)
-            if self._tools.is_complete or (self._tools.call_count and reason == pb.FINISH_REASON_STOP):
+            if self._tools.is_complete or (
+                self._tools.call_count and reason == pb.FINISH_REASON_STOP
+            ):
                 reason = pb.FINISH_REASON_TOOL_CALLS
         self._text += text
         self.finish_reason = reason

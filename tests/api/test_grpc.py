@@ -21,7 +21,9 @@ CHAT = [{"role": "user", "content": "the fox"}]
 
 
 def generate(request_id, max_tokens=5, **fields):
-    request = pb.GenerateRequest(request_id=request_id, prompt="a", stopping={"max_tokens": max_tokens})
+    request = pb.GenerateRequest(
+        request_id=request_id, prompt="a", stopping={"max_tokens": max_tokens}
+    )
     return pb.GenerateManyRequest(generate=request, **fields)
 
 
@@ -76,7 +78,9 @@ async def test_stops(fleet, pieces, options, text, counted):
 async def test_several_models_and_workers(fleet):
     first, second, other = Scripted(hold_at=0), Scripted(hold_at=0), Scripted([], name="other")
     client = await fleet.serving(first, second, other, routing="least-loaded")
-    tasks = [asyncio.create_task(client.generate("a", model="tiny", max_tokens=1)) for _ in range(6)]
+    tasks = [
+        asyncio.create_task(client.generate("a", model="tiny", max_tokens=1)) for _ in range(6)
+    ]
     await until(lambda: len(first.jobs) + len(second.jobs) == 6)
     assert (len(first.jobs), len(second.jobs)) == (3, 3)
     assert (await client.generate("a", model="other")).finish_reason == "stop"
@@ -89,10 +93,21 @@ async def test_several_models_and_workers(fleet):
 
 EDGES = [-1, 0, checkpoints.VOCAB_SIZE, 2**31 - 1, 2**63]
 INTEGERS = ["max_tokens", "min_tokens", "top_k", "logprobs", "prompt_logprobs", "priority", "seed"]
-FLOATS = ["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"]
+FLOATS = [
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+]
 HOSTILE = [
     *((name, {name: value}) for name in INTEGERS for value in EDGES),
-    *((name, {name: value}) for name in FLOATS for value in (float("nan"), float("inf"), -3, 0, 1e-40)),
+    *(
+        (name, {name: value})
+        for name in FLOATS
+        for value in (float("nan"), float("inf"), -3, 0, 1e-40)
+    ),
     *(("stop_token_ids", {"stop_token_ids": [value]}) for value in EDGES),
     *(("logit_bias", {"logit_bias": {value: 1}}) for value in EDGES),
     *(("token_ids", {"input": [value]}) for value in EDGES),
@@ -112,9 +127,13 @@ async def test_hostile_values_are_named_or_handled_beside_a_healthy_stream(fleet
     beside = asyncio.create_task(client.generate("the", **healthy))
     for name, options in HOSTILE:
         try:
-            assert (await client.generate(**{"input": "a", "max_tokens": 2} | options)).finish_reason
+            assert (
+                await client.generate(**{"input": "a", "max_tokens": 2} | options)
+            ).finish_reason
         except TokenwayError as error:
-            assert (error.code, name in error.message) == (StatusCode.INVALID_ARGUMENT, True), options
+            assert (error.code, name in error.message) == (StatusCode.INVALID_ARGUMENT, True), (
+                options
+            )
             refused += 1
     assert refused > 50
     assert (await beside).logprobs == alone.logprobs
@@ -133,10 +152,14 @@ async def test_the_worker_validates_again(fleet):
     }
     async with open_async_channel(worker.address) as channel:
         call, endings = worker_pb2_grpc.WorkerServiceStub(channel).Run(), []
-        await call.write(link.RunRequest(starts=[{"id": n, "job": j} for n, j in enumerate(bad.values())]))
+        await call.write(
+            link.RunRequest(starts=[{"id": n, "job": j} for n, j in enumerate(bad.values())])
+        )
         while len(endings) < len(bad):
             endings += (await call.read()).endings
-    assert [name in each.failed.message for name, each in zip(bad, endings, strict=True)] == [True] * 6
+    assert [name in each.failed.message for name, each in zip(bad, endings, strict=True)] == [
+        True
+    ] * 6
     assert engine.jobs == []
 
 
@@ -144,14 +167,24 @@ async def test_a_request_too_large_for_the_pool_is_refused_and_the_rest_all_fini
     client = await fleet.serving(engines.native(tiny, num_gpu_blocks_override=4))
     with pytest.raises(TokenwayError, match=r"INVALID_ARGUMENT.*KV pool holds 64"):
         await client.generate([5] * 60, max_tokens=5)
-    answers = await asyncio.gather(*(client.generate(random_ids(9, n), ignore_eos=True) for n in range(6)))
+    answers = await asyncio.gather(
+        *(client.generate(random_ids(9, n), ignore_eos=True) for n in range(6))
+    )
     assert [len(answer.token_ids) for answer in answers] == [55] * 6
 
 
-async def test_oversized_input_is_refused_before_tokenizing_which_is_off_the_loop(fleet, tiny, monkeypatch):
+async def test_oversized_input_is_refused_before_tokenizing_which_is_off_the_loop(
+    fleet, tiny, monkeypatch
+):
     client, threads, encode = await fleet.serving(engines.native(tiny)), [], Vocabulary.encode
-    monkeypatch.setattr(Vocabulary, "encode", lambda *a: threads.append(threading.current_thread()) or encode(*a))
-    for source, cause in (("a" * 5 * 2**20, "larger than"), ("a" * 10**6, "context"), (CHAT * 10_000, "messages")):
+    monkeypatch.setattr(
+        Vocabulary, "encode", lambda *a: threads.append(threading.current_thread()) or encode(*a)
+    )
+    for source, cause in (
+        ("a" * 5 * 2**20, "larger than"),
+        ("a" * 10**6, "context"),
+        (CHAT * 10_000, "messages"),
+    ):
         with pytest.raises(TokenwayError, match=f"INVALID_ARGUMENT.*{cause}"):
             await client.generate(source)
     assert threads == []
@@ -166,7 +199,11 @@ async def test_a_client_that_leaves_stops_the_engine_within_two_steps(fleet, tin
     engine = engines.native(tiny, max_num_seqs=1, max_num_batched_tokens=8)
     stepper, permits, lengths = engine._stepper, threading.Semaphore(0), []
     forward = stepper.backend.forward
-    stepper.backend.forward = lambda batch: (permits.acquire(), lengths.append(len(batch)), forward(batch))
+    stepper.backend.forward = lambda batch: (
+        permits.acquire(),
+        lengths.append(len(batch)),
+        forward(batch),
+    )
     fleet.callback(permits.release, 10**4)
     client = await fleet.serving(engine)
     dispatcher, openai = client.workers[0].dispatcher, fleet.openai(client.server)
@@ -174,11 +211,17 @@ async def test_a_client_that_leaves_stops_the_engine_within_two_steps(fleet, tin
     async def ask(prompt):
         if api == "grpc":
             return await client.generate(prompt, max_tokens=99, ignore_eos=True)
-        options = {"max_tokens": 99, "stream": api == "http stream", "extra_body": {"ignore_eos": True}}
+        options = {
+            "max_tokens": 99,
+            "stream": api == "http stream",
+            "extra_body": {"ignore_eos": True},
+        }
         reply = await openai.completions.create(model="tiny", prompt=prompt, **options)
         return [chunk async for chunk in reply]
 
-    ahead = phase == "queued" and asyncio.create_task(client.generate([5], max_tokens=6, ignore_eos=True))
+    ahead = phase == "queued" and asyncio.create_task(
+        client.generate([5], max_tokens=6, ignore_eos=True)
+    )
     await until(lambda: dispatcher.is_idle != bool(ahead))
     leaving = asyncio.create_task(ask(random_ids(8 if phase == "decode" else 80)))
     await until(lambda: len(dispatcher._requests) == 1 + bool(ahead))
@@ -204,8 +247,12 @@ async def test_a_client_that_stops_reading_gets_an_error_and_harms_nobody(fleet,
     client = await fleet.serving(engine, slow_reader_seconds=0.5)
     if api == "grpc":
         options = [("grpc.http2.bdp_probe", 0)]
-        channel = await fleet.enter_async_context(grpc.aio.insecure_channel(client.server.grpc_address, options))
-        stalled = type(fleet.stub(client.server))(channel).Generate(pb.GenerateRequest(prompt="a", logprobs=128))
+        channel = await fleet.enter_async_context(
+            grpc.aio.insecure_channel(client.server.grpc_address, options)
+        )
+        stalled = type(fleet.stub(client.server))(channel).Generate(
+            pb.GenerateRequest(prompt="a", logprobs=128)
+        )
         await stalled.read()
     else:
         body = {"messages": CHAT, "stream": True, "logprobs": True, "top_logprobs": 128}
@@ -224,8 +271,15 @@ async def test_a_client_that_stops_reading_gets_an_error_and_harms_nobody(fleet,
 async def test_each_request_of_a_call_ends_once_and_leaves_the_others_alone(fleet):
     client = await fleet.serving(engine := Scripted(hold_at=2))
     call = fleet.stub(client.server).GenerateMany()
-    commands = [generate("ok"), generate("bad", -1), generate("late", timeout=Duration(nanos=10**8))]
-    commands += [generate("left"), *(pb.GenerateManyRequest(cancel={"request_id": i}) for i in ("left", "?"))]
+    commands = [
+        generate("ok"),
+        generate("bad", -1),
+        generate("late", timeout=Duration(nanos=10**8)),
+    ]
+    commands += [
+        generate("left"),
+        *(pb.GenerateManyRequest(cancel={"request_id": i}) for i in ("left", "?")),
+    ]
     for command in commands:
         await call.write(command)
     await call.done_writing()

@@ -30,18 +30,30 @@ async def scripted(fleet, *pieces, **settings):
 
 async def test_grpc_streamed_and_plain_agree_through_both_clients(served):
     grpc, client = served
-    options = {"seed": 3, "max_tokens": 40, "temperature": 0.9, "top_p": 0.9, "presence_penalty": 0.5}
+    options = {
+        "seed": 3,
+        "max_tokens": 40,
+        "temperature": 0.9,
+        "top_p": 0.9,
+        "presence_penalty": 0.5,
+    }
     extras = {"top_k": 50, "min_p": 0.01, "repetition_penalty": 1.1, "min_tokens": 40}
     expected = await grpc.generate(CHAT["messages"], **options, **extras)
     plain = await client.chat.completions.create(**CHAT, **options, extra_body=extras)
     stream = await client.chat.completions.create(**CHAT, **options, extra_body=extras, stream=True)
-    texts = [plain.choices[0].message.content, "".join([c.choices[0].delta.content async for c in stream])]
+    texts = [
+        plain.choices[0].message.content,
+        "".join([c.choices[0].delta.content async for c in stream]),
+    ]
 
     def blocking():
         with openai.OpenAI(base_url=client.base_url, api_key="none") as other:
             prompt = {"model": "tiny", "prompt": grpc_ids, **options, "extra_body": extras}
             chunks = other.completions.create(**prompt, stream=True)
-            return [other.completions.create(**prompt).choices[0].text, "".join(c.choices[0].text for c in chunks)]
+            return [
+                other.completions.create(**prompt).choices[0].text,
+                "".join(c.choices[0].text for c in chunks),
+            ]
 
     grpc_ids = await grpc.tokenize(CHAT["messages"])
     assert texts + await asyncio.to_thread(blocking) == [expected.text] * 4
@@ -56,7 +68,9 @@ async def test_the_order_of_a_stream_with_usage(fleet):
     reply = await (await fleet.http(client.server)).post("/v1/chat/completions", json=body)
     *events, done, rest = (await reply.text()).split("\n\n")
     *chunks, usage = (json.loads(event.removeprefix("data: ")) for event in events)
-    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (
+        len(chunks) - 1
+    ) + ["stop"]
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == "a 안녕 🙂 "
     assert chunks[0]["choices"][0]["delta"]["role"] == "assistant"
     assert {chunk["usage"] for chunk in chunks} == {None}
@@ -72,13 +86,25 @@ async def test_n_and_lists_of_prompts(served):
     alone = await client.completions.create(prompt=[ids_of("the")], **options)
     texts = [choice.text for choice in both.choices]
     assert [choice.index for choice in both.choices] == list(range(6))
-    assert (len(set(texts)), texts[0], texts[3:5]) == (6, alone.choices[0].text, [c.text for c in again.choices])
-    assert (both.usage.prompt_tokens, both.usage.completion_tokens) == (len(ids_of("the", "a fox")), 54)
+    assert (len(set(texts)), texts[0], texts[3:5]) == (
+        6,
+        alone.choices[0].text,
+        [c.text for c in again.choices],
+    )
+    assert (both.usage.prompt_tokens, both.usage.completion_tokens) == (
+        len(ids_of("the", "a fox")),
+        54,
+    )
 
 
 async def test_logprobs_and_bias(served):
     (token,) = ids_of("q")
-    options = {"max_tokens": 2, "logprobs": True, "top_logprobs": 3, "logit_bias": {str(token): 100}}
+    options = {
+        "max_tokens": 2,
+        "logprobs": True,
+        "top_logprobs": 3,
+        "logit_bias": {str(token): 100},
+    }
     (choice,) = (await served[1].chat.completions.create(**CHAT, **options)).choices
     assert choice.message.content == "qq"
     for entry in choice.logprobs.content:
@@ -95,8 +121,14 @@ async def test_echo_scores_the_prompt_as_grpc_does(served, max_tokens):
     (choice,) = (await client.completions.create(model="tiny", **options)).choices
     scored = (await grpc.generate(prompt, prompt_logprobs=1, max_tokens=0)).prompt_logprobs
     tokens, count = choice.logprobs.tokens, len(ids_of(prompt))
-    assert (choice.text[: len(prompt)], len(tokens), choice.finish_reason) == (prompt, count + max_tokens, "length")
-    assert choice.logprobs.token_logprobs[:count] == [None] + [each.chosen.logprob for each in scored]
+    assert (choice.text[: len(prompt)], len(tokens), choice.finish_reason) == (
+        prompt,
+        count + max_tokens,
+        "length",
+    )
+    assert choice.logprobs.token_logprobs[:count] == [None] + [
+        each.chosen.logprob for each in scored
+    ]
     assert choice.logprobs.text_offset[:count] == [len("".join(tokens[:n])) for n in range(count)]
 
 
@@ -112,8 +144,14 @@ async def test_what_openai_clients_send_is_honoured(fleet):
         extra_body=nulls | {"stop_token_ids": [399], "best_of": 1},
         extra_headers={"x-request-id": "mine"},
     )
-    assert (reply.usage.completion_tokens, reply.id, reply._request_id) == (3, "chatcmpl-mine", "mine")
-    assert (await client.detokenize(engine.jobs[0].prompt_ids)).startswith("<|im_start|>system\nthe\nfox<")
+    assert (reply.usage.completion_tokens, reply.id, reply._request_id) == (
+        3,
+        "chatcmpl-mine",
+        "mine",
+    )
+    assert (await client.detokenize(engine.jobs[0].prompt_ids)).startswith(
+        "<|im_start|>system\nthe\nfox<"
+    )
     assert list(engine.jobs[0].stop_token_ids) == [checkpoints.END, 399]
 
 
@@ -154,13 +192,30 @@ async def test_other_routes_and_statuses(fleet):
     with pytest.raises(openai.NotFoundError, match="not served"):
         await official.completions.create(model="none", prompt="a")
     tokenized = await (await http.post("/tokenize", json={"prompt": "the fox"})).json()
-    assert tokenized == {"count": len(ids_of("the fox")), "max_model_len": 2**17, "tokens": ids_of("the fox")}
-    assert (await (await http.post("/tokenize", json=CHAT)).json())["tokens"] == await client.tokenize(CHAT["messages"])
-    assert await (await http.post("/detokenize", json={"tokens": ids_of("a fox")})).json() == {"prompt": "a fox"}
-    for body, status in ((b"{", 400), (b"\xff", 400), (b'{"prompt": NaN}', 400), (b" " * 17 * 2**20, 413)):
+    assert tokenized == {
+        "count": len(ids_of("the fox")),
+        "max_model_len": 2**17,
+        "tokens": ids_of("the fox"),
+    }
+    assert (await (await http.post("/tokenize", json=CHAT)).json())[
+        "tokens"
+    ] == await client.tokenize(CHAT["messages"])
+    assert await (await http.post("/detokenize", json={"tokens": ids_of("a fox")})).json() == {
+        "prompt": "a fox"
+    }
+    for body, status in (
+        (b"{", 400),
+        (b"\xff", 400),
+        (b'{"prompt": NaN}', 400),
+        (b" " * 17 * 2**20, 413),
+    ):
         reply = await http.post("/v1/completions", data=aiohttp.BytesPayload(body))
         assert (reply.status, list(await reply.json())) == (status, ["error"])
-    assert [(await http.get(path)).status for path in ("/health", "/ready", "/none")] == [200, 200, 404]
+    assert [(await http.get(path)).status for path in ("/health", "/ready", "/none")] == [
+        200,
+        200,
+        404,
+    ]
     await client.workers[0].kill()
     await until(lambda: not client.server.router.pool.workers)
     assert [(await http.get(path)).status for path in ("/health", "/ready")] == [200, 503]
@@ -178,7 +233,9 @@ async def test_a_failure_after_the_header_makes_the_client_raise(fleet):
 
 async def test_comments_keep_a_waiting_stream_alive(fleet):
     client = await fleet.serving(Scripted(hold_at=0), heartbeat_seconds=0.25)
-    reply = await (await fleet.http(client.server)).post("/v1/chat/completions", json=CHAT | {"stream": True})
+    reply = await (await fleet.http(client.server)).post(
+        "/v1/chat/completions", json=CHAT | {"stream": True}
+    )
     assert await reply.content.readline() == b": waiting\n"
     reply.close()
     await until(lambda: is_at_baseline(client.server, *client.workers))
@@ -187,7 +244,12 @@ async def test_comments_keep_a_waiting_stream_alive(fleet):
 @pytest.mark.parametrize(
     ("answer", "options", "calls", "content"),
     [
-        (f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", {}, 2, "Sure."),
+        (
+            f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
+            {},
+            2,
+            "Sure.",
+        ),
         (f"<tool_call>{CALL}</tool_call>" * 2, {"parallel_tool_calls": False}, 1, None),
         (CALL.replace("arguments", "parameters"), {}, 1, None),
         (CALL, {"tool_choice": "none"}, 0, CALL),
@@ -195,17 +257,24 @@ async def test_comments_keep_a_waiting_stream_alive(fleet):
 )
 async def test_tool_calls_are_parsed_streamed_and_not(fleet, answer, options, calls, content):
     client = await scripted(fleet, answer)
-    async with client.chat.completions.stream(**CHAT, tools=[TOOL | {"function": TOOL["function"] | {"strict": True}}], **options) as stream:
+    async with client.chat.completions.stream(
+        **CHAT, tools=[TOOL | {"function": TOOL["function"] | {"strict": True}}], **options
+    ) as stream:
         streamed = await stream.get_final_completion()
     for reply in (streamed, await client.chat.completions.create(**CHAT, tools=[TOOL], **options)):
         (choice,) = reply.choices
-        made = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+        made = [
+            (call.function.name, call.function.arguments)
+            for call in choice.message.tool_calls or []
+        ]
         assert (made, choice.message.content or None) == ([("f", '{"x": 1}')] * calls, content)
         assert choice.finish_reason == ("tool_calls" if calls else "stop")
 
 
 async def test_tools_reach_the_template_or_are_refused(fleet):
-    client = await fleet.serving(engine := Scripted([]), Scripted([], name="blind", template="{{ messages }}"))
+    client = await fleet.serving(
+        engine := Scripted([]), Scripted([], name="blind", template="{{ messages }}")
+    )
     official = fleet.openai(client.server)
     await official.chat.completions.create(**CHAT, tools=[TOOL])
     assert json.dumps([TOOL]) in await client.detokenize(engine.jobs[0].prompt_ids, model="tiny")
@@ -213,7 +282,9 @@ async def test_tools_reach_the_template_or_are_refused(fleet):
         await official.chat.completions.create(**CHAT | {"model": "blind"}, tools=[TOOL])
 
 
-@pytest.mark.parametrize(("answer", "thinking"), [("<think>hm</think>\n\nYes", False), ("hm</think>Yes", True)])
+@pytest.mark.parametrize(
+    ("answer", "thinking"), [("<think>hm</think>\n\nYes", False), ("hm</think>Yes", True)]
+)
 async def test_reasoning_comes_apart(fleet, answer, thinking):
     client = await scripted(fleet, answer)
     extra = {"chat_template_kwargs": {"enable_thinking": thinking}}
@@ -222,11 +293,39 @@ async def test_reasoning_comes_apart(fleet, answer, thinking):
 
 
 SCALARS = st.sampled_from(
-    [None, True, False, -1, 0, 1, 2, 400, 2**31, 2**63, 0.5, 1e-40, 1e308, "", "a", "(", "\ud800", "\0", "user"]
+    [
+        None,
+        True,
+        False,
+        -1,
+        0,
+        1,
+        2,
+        400,
+        2**31,
+        2**63,
+        0.5,
+        1e-40,
+        1e308,
+        "",
+        "a",
+        "(",
+        "\ud800",
+        "\0",
+        "user",
+    ]
 )
-KEYS = st.sampled_from(["type", "role", "content", "function", "name", "json_schema", "schema", "json", "regex", "1"])
-PLAUSIBLE = st.sampled_from([[TOOL], TOOL, "required", CHAT["messages"], {"type": "json_object"}, [[1], "a"]])
-VALUES = st.recursive(SCALARS | PLAUSIBLE, lambda v: st.lists(v, max_size=2) | st.dictionaries(KEYS, v, max_size=3), max_leaves=5)
+KEYS = st.sampled_from(
+    ["type", "role", "content", "function", "name", "json_schema", "schema", "json", "regex", "1"]
+)
+PLAUSIBLE = st.sampled_from(
+    [[TOOL], TOOL, "required", CHAT["messages"], {"type": "json_object"}, [[1], "a"]]
+)
+VALUES = st.recursive(
+    SCALARS | PLAUSIBLE,
+    lambda v: st.lists(v, max_size=2) | st.dictionaries(KEYS, v, max_size=3),
+    max_leaves=5,
+)
 ROUTES = {
     "/v1/chat/completions": (bodies.ChatBody, CHAT | {"max_tokens": 3}),
     "/v1/completions": (bodies.CompletionBody, {"prompt": "a", "max_tokens": 3}),

@@ -14,7 +14,12 @@ from tokenway_worker.grammar import GrammarCompiler
 
 
 def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
 
 
 WORD = {"type": "string", "maxLength": 12}
@@ -36,11 +41,25 @@ SCHEMAS = [
     record(note={"type": ["string", "null"], "maxLength": 5}),
     {"anyOf": [record(a=WORD), record(b={"type": "boolean"})]},
     {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 5}]},
-    {"$defs": {"word": WORD}, **record(first={"$ref": "#/$defs/word"}, last={"$ref": "#/$defs/word"})},
-    {"$defs": {"n": record(next={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/n"}]})}, "$ref": "#/$defs/n"},
-    {"type": "object", "properties": {"a": WORD, "b": WORD}, "required": ["b"], "additionalProperties": False},
+    {
+        "$defs": {"word": WORD},
+        **record(first={"$ref": "#/$defs/word"}, last={"$ref": "#/$defs/word"}),
+    },
+    {
+        "$defs": {"n": record(next={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/n"}]})},
+        "$ref": "#/$defs/n",
+    },
+    {
+        "type": "object",
+        "properties": {"a": WORD, "b": WORD},
+        "required": ["b"],
+        "additionalProperties": False,
+    },
 ]
-CHAT = {"model": checkpoints.SMOL, "messages": [{"role": "user", "content": "Describe Paris in JSON."}]}
+CHAT = {
+    "model": checkpoints.SMOL,
+    "messages": [{"role": "user", "content": "Describe Paris in JSON."}],
+}
 
 
 @pytest.fixture
@@ -51,12 +70,17 @@ def official(smol):
 
 async def test_smollm2_follows_twenty_schemas(smol):
     async with AsyncClient(smol.grpc) as client:
-        asked = (client.generate(CHAT["messages"], json_schema=s, seed=1, max_tokens=100) for s in SCHEMAS)
+        asked = (
+            client.generate(CHAT["messages"], json_schema=s, seed=1, max_tokens=100)
+            for s in SCHEMAS
+        )
         answers = await asyncio.gather(*asked)
     finished = [(a, s) for a, s in zip(answers, SCHEMAS, strict=True) if a.finish_reason == "stop"]
     assert len(finished) >= 18
     for answer, schema in finished:
-        jsonschema.validate(json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(
+            json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker()
+        )
 
 
 def test_response_formats(official):
@@ -66,7 +90,11 @@ def test_response_formats(official):
 
     parsed = official.chat.completions.parse(**CHAT, response_format=City, temperature=0)
     assert isinstance(parsed.choices[0].message.parsed, City)
-    options = {"response_format": {"type": "json_object"}, "temperature": 0, "logit_bias": {"109": 12}}
+    options = {
+        "response_format": {"type": "json_object"},
+        "temperature": 0,
+        "logit_bias": {"109": 12},
+    }
     reply = official.chat.completions.create(**CHAT, **options, max_tokens=300)
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
@@ -82,23 +110,37 @@ def test_response_formats(official):
 )
 def test_other_constraints(official, constraint, pattern):
     (choice,) = official.chat.completions.create(**CHAT, extra_body=constraint).choices
-    assert (bool(re.fullmatch(pattern, choice.message.content)), choice.finish_reason) == (True, "stop")
+    assert (bool(re.fullmatch(pattern, choice.message.content)), choice.finish_reason) == (
+        True,
+        "stop",
+    )
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
+)
 def test_a_forced_tool_call_makes_a_round_trip(official, choice):
-    schemas = {"clock": record(), "weather": {"$defs": {"w": WORD}, **record(city={"$ref": "#/$defs/w"})}}
-    tools = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in schemas.items()]
+    schemas = {
+        "clock": record(),
+        "weather": {"$defs": {"w": WORD}, **record(city={"$ref": "#/$defs/w"})},
+    }
+    tools = [
+        {"type": "function", "function": {"name": n, "parameters": s}} for n, s in schemas.items()
+    ]
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     options = {"model": checkpoints.SMOL, "temperature": 0, "tools": tools, "max_tokens": 60}
-    (first,) = official.chat.completions.create(messages=messages, tool_choice=choice, **options).choices
+    (first,) = official.chat.completions.create(
+        messages=messages, tool_choice=choice, **options
+    ).choices
     (call,) = first.message.tool_calls
     assert first.finish_reason == "tool_calls"
     assert choice == "required" or call.function.name == "weather"
     jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees in Paris."}
     replies = [
-        official.chat.completions.create(messages=[*messages, first.message, result | change], **options)
+        official.chat.completions.create(
+            messages=[*messages, first.message, result | change], **options
+        )
         for change in ({}, {"content": ""})
     ]
     assert replies[0].choices[0].message.content
@@ -125,7 +167,9 @@ async def test_a_bad_constraint_is_the_callers_error(fleet, tiny):
 async def test_compiling_stalls_no_other_stream(fleet, tiny, monkeypatch):
     client = await fleet.serving(engines.native(tiny))
     began, may_end, compile_now = threading.Event(), threading.Event(), GrammarCompiler.compile
-    monkeypatch.setattr(GrammarCompiler, "compile", lambda *a: (began.set(), may_end.wait(30), compile_now(*a))[2])
+    monkeypatch.setattr(
+        GrammarCompiler, "compile", lambda *a: (began.set(), may_end.wait(30), compile_now(*a))[2]
+    )
     constrained = asyncio.create_task(client.generate("a", regex="abc"))
     await asyncio.to_thread(began.wait)
     assert (await client.generate("a", max_tokens=5)).finish_reason
@@ -138,5 +182,9 @@ async def test_a_grammar_survives_preemption(fleet, tiny):
     client = await fleet.serving(engines.native(tiny, num_gpu_blocks_override=12))
     asked = [{"input": [5 + n] * 9, "regex": "([a-f][0-9]){60}", "seed": n} for n in range(6)]
     alone = [(await client.generate(**each)).text for each in asked]
-    assert [a.text for a in await asyncio.gather(*(client.generate(**each) for each in asked))] == alone
-    assert client.workers[0].dispatcher.metrics.registry.get_sample_value("tokenway_worker_preemptions_total")
+    assert [
+        a.text for a in await asyncio.gather(*(client.generate(**each) for each in asked))
+    ] == alone
+    assert client.workers[0].dispatcher.metrics.registry.get_sample_value(
+        "tokenway_worker_preemptions_total"
+    )

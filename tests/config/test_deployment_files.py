@@ -45,7 +45,9 @@ def test_inline_path_directory_and_object_forms_are_equal(tmp_path):
     )
     sources = [SAMPLE, inline, [inline], as_object, {"models": [as_object]}, tmp_path / "models"]
     for index, models in enumerate(["models/smol.json", ["models"], inline]):
-        sources.append(write(tmp_path / f"ray{index}.yaml", {"applications": [{"args": {"models": models}}]}))
+        sources.append(
+            write(tmp_path / f"ray{index}.yaml", {"applications": [{"args": {"models": models}}]})
+        )
         sources.append(write(tmp_path / f"own{index}.json", {"version": 1, "models": models}))
     for source in sources:
         assert load_deployment(source).deployment.models == [as_object], source
@@ -57,9 +59,15 @@ def test_ray_serve_llm(tmp_path):
         "engine_kwargs": {"max_model_len": 99},
         "accelerator_type": "A10G",
         "runtime_env": {"env_vars": {"A": "b"}, "pip": ["x"]},
-        "deployment_config": {"num_replicas": 3, "max_ongoing_requests": 7, "max_queued_requests": 9},
+        "deployment_config": {
+            "num_replicas": 3,
+            "max_ongoing_requests": 7,
+            "max_queued_requests": 9,
+        },
     }
-    loaded = load_deployment(write(tmp_path / "a.yaml", {"applications": [{"args": {"llm_configs": [entry]}}]}))
+    loaded = load_deployment(
+        write(tmp_path / "a.yaml", {"applications": [{"args": {"llm_configs": [entry]}}]})
+    )
     assert loaded.models[0].config == ModelConfig(
         model="a/b",
         name="q",
@@ -73,9 +81,15 @@ def test_ray_serve_llm(tmp_path):
     assert [notice.split(": ")[1].rpartition(".")[2] for notice in loaded.notices] == ["pip"]
 
 
-def test_a_gated_gpu_model_passes_check_but_is_not_served_without_a_gpu(tmp_path, capsys, monkeypatch):
-    text = SAMPLE.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-chat-hf")
-    text = text.replace("gpus_per_worker: 0", "gpus_per_worker: 1").replace("max_replicas: 2", "max_replicas: 8")
+def test_a_gated_gpu_model_passes_check_but_is_not_served_without_a_gpu(
+    tmp_path, capsys, monkeypatch
+):
+    text = SAMPLE.read_text().replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-chat-hf"
+    )
+    text = text.replace("gpus_per_worker: 0", "gpus_per_worker: 1").replace(
+        "max_replicas: 2", "max_replicas: 8"
+    )
     path = write(tmp_path / "llama.yaml", text)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, output, _ = in_process(capsys, "check", path)
@@ -88,13 +102,22 @@ def test_paths_are_relative_to_the_file_that_names_them(tmp_path):
     write(tmp_path / "inner/args.json", {"dtype": "half"})
     (tmp_path / "inner/weights").mkdir()
     write(tmp_path / "inner/model.yaml", "model: weights\nengine_args: args.json")
-    (model,) = load_deployment(write(tmp_path / "all.yaml", "models: inner/model.yaml")).deployment.models
-    assert model == ModelConfig(model=str(tmp_path / "inner/weights"), name="weights", engine_args={"dtype": "half"})
+    (model,) = load_deployment(
+        write(tmp_path / "all.yaml", "models: inner/model.yaml")
+    ).deployment.models
+    assert model == ModelConfig(
+        model=str(tmp_path / "inner/weights"), name="weights", engine_args={"dtype": "half"}
+    )
 
 
 def test_anchors_and_merge_keys(tmp_path):
-    path = write(tmp_path / "a.yaml", "models:\n- &a {model: m, name: a, replicas: 2}\n- {<<: *a, name: b}")
-    assert [(m.name, m.replicas) for m in load_deployment(path).deployment.models] == [("a", 2), ("b", 2)]
+    path = write(
+        tmp_path / "a.yaml", "models:\n- &a {model: m, name: a, replicas: 2}\n- {<<: *a, name: b}"
+    )
+    assert [(m.name, m.replicas) for m in load_deployment(path).deployment.models] == [
+        ("a", 2),
+        ("b", 2),
+    ]
 
 
 LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
@@ -106,7 +129,10 @@ RAY = SAMPLE.read_text()
 @pytest.mark.parametrize(
     ("text", "error"),
     [
-        ("models:\n- model: a\n  replica: 2", ":3: models[0].replica: unknown key; did you mean replicas?"),
+        (
+            "models:\n- model: a\n  replica: 2",
+            ":3: models[0].replica: unknown key; did you mean replicas?",
+        ),
         ("models:\n- model: a\n  dtype: half", ":3: models[0].dtype: is an engine option"),
         ("models:\n- name: a", ":2: models[0].model: is required"),
         ("models:\n- model: a\n- model: a", ":3: models[1]: the model id 'a' is also at"),
@@ -123,10 +149,20 @@ RAY = SAMPLE.read_text()
         ("models: &a [*a]", "nested deeper"),
         ("models: " + "[" * 3000, "invalid YAML"),
         (LAUGHS, "aliases expand to more than"),
-        (RAY.replace("max_replicas: 2", "max_replicas: two"), ":14: applications[0].args.models[0].deployment_config.autoscaling_config.max_replicas: must be an integer"),
-        (RAY.replace("num_workers: 1", "num_workers: 2"), "num_workers: the native engine does not support 2; use --engine vllm"),
+        (
+            RAY.replace("max_replicas: 2", "max_replicas: two"),
+            ":14: applications[0].args.models[0].deployment_config.autoscaling_config"
+            ".max_replicas: must be an integer",
+        ),
+        (
+            RAY.replace("num_workers: 1", "num_workers: 2"),
+            "num_workers: the native engine does not support 2; use --engine vllm",
+        ),
         (RAY.replace("hf_model_id", "hf_modelid"), "did you mean hf_model_id?"),
-        (RAY.replace("VLLMEngine", "TRTLLMEngine"), ":27: applications[0].args.models[0].engine_config.type: only"),
+        (
+            RAY.replace("VLLMEngine", "TRTLLMEngine"),
+            ":27: applications[0].args.models[0].engine_config.type: only",
+        ),
         (RAY.replace("{system}", ""), "user must hold {instruction} and {system}"),
     ],
     ids=lambda value: value[-40:],
@@ -157,7 +193,11 @@ IN_USER = {"system_in_user": True, "user": "U[{system}{instruction}]"}
         ([("system", ""), ("user", "q")], {"default_system_message": "d"}, "U[q]T"),
         ([("user", "q")], {"add_system_tags_even_if_message_is_empty": True}, "S[]U[q]T"),
         ([("user", "q"), ("system", " s "), ("assistant", "r")], {}, "S[s]U[q]A[r]T"),
-        ([("system", " s "), ("user", "q"), ("assistant", "r"), ("user", "p")], IN_USER, "U[S[ s ]q]A[r]U[p]T"),
+        (
+            [("system", " s "), ("user", "q"), ("assistant", "r"), ("user", "p")],
+            IN_USER,
+            "U[S[ s ]q]A[r]U[p]T",
+        ),
         ([("system", ""), ("user", "q")], IN_USER, "U[S[]q]T"),
         ([("user", "q")], IN_USER, "U[q]T"),
         ([("system", "a"), ("system", "b")], {}, None),

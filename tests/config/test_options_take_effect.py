@@ -42,7 +42,9 @@ tokenizer generation_config load_format revision download_dir""".split()
 
 
 def test_no_option_is_left_out():
-    assert {*DESCRIBED, *STEPPED, *INACTIVE_ON_CPU, *TESTED_BELOW} == set(EngineOptions.model_fields)
+    assert {*DESCRIBED, *STEPPED, *INACTIVE_ON_CPU, *TESTED_BELOW} == set(
+        EngineOptions.model_fields
+    )
 
 
 @pytest.mark.parametrize("name", DESCRIBED)
@@ -105,7 +107,9 @@ def test_the_pool_is_sized_in_bytes(tiny):
 @pytest.mark.parametrize("enabled", [True, False])
 async def test_prefix_caching_and_priorities_can_be_turned_off(tiny, fleet, enabled):
     policy = "priority" if enabled else "fcfs"
-    client = await fleet.serving(engines.native(tiny, enable_prefix_caching=enabled, scheduling_policy=policy))
+    client = await fleet.serving(
+        engines.native(tiny, enable_prefix_caching=enabled, scheduling_policy=policy)
+    )
     answers = [await client.generate(random_ids(40), max_tokens=1) for _ in range(2)]
     assert answers[1].usage.cached_tokens == 32 * enabled
     if enabled:
@@ -138,4 +142,7 @@ def test_a_cached_revision_starts_without_a_network(tiny, tmp_path, processes):
     (repository / "refs/v2").write_text("c" * 40)
     flags = ["--revision", "v2", "--download-dir", tmp_path / "cache", "--kernels", "reference"]
     worker = processes.worker("a/b", *flags, env={"HF_ENDPOINT": "http://127.0.0.1:1"})
-    assert worker.wait_until_ready().wait_for(lambda: worker.events("worker ready"))[0]["model"] == "a/b"
+    assert (
+        worker.wait_until_ready().wait_for(lambda: worker.events("worker ready"))[0]["model"]
+        == "a/b"
+    )

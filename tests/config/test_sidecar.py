@@ -18,7 +18,9 @@ def resolved(tmp_path, content):
 
 
 def rows(output):
-    return {line.split()[0]: " ".join(line.split()[1:]) for line in output.splitlines() if line.strip()}
+    return {
+        line.split()[0]: " ".join(line.split()[1:]) for line in output.splitlines() if line.strip()
+    }
 
 
 @pytest.mark.parametrize(
@@ -55,11 +57,17 @@ def test_variants_equal_the_clean_file(tmp_path, content):
         (" " * 2**21, ["larger than"]),
         ('{"max_num_seq": 4}', ["max_num_seq: unknown option; did you mean max_num_seqs?"]),
         ('{"engine": {"dtype": "half"}}', ["dtype must stand at the top level"]),
-        ('{"override_generation_config": {"dtype": "half"}}', ["dtype: must stand at the top level"]),
+        (
+            '{"override_generation_config": {"dtype": "half"}}',
+            ["dtype: must stand at the top level"],
+        ),
         ('{"max_num_seqs": true}', ["max_num_seqs: must be an integer, not true"]),
         ('{"enforce_eager": 0}', ["enforce_eager: must be true or false, not 0"]),
         ('{"max_model_len": 0}', ["max_model_len: must be greater"]),
-        ('{"dtyp": 1, "block_size": 7, "page_siz": 16}', ["mean dtype?", "not 7", "mean page_size?"]),
+        (
+            '{"dtyp": 1, "block_size": 7, "page_siz": 16}',
+            ["mean dtype?", "not 7", "mean page_size?"],
+        ),
         ('{"quantization": "awq"}', ["quantization", "--engine vllm"]),
         ('{"tp_size": 2}', ["tp_size", "--engine vllm"]),
         ('{"page_size": 16, "block_size": 32}', ["block_size: contradicts page_size"]),
@@ -127,10 +135,15 @@ def test_flags_beat_the_file_key_by_key_and_false_and_zero_count(tmp_path, capsy
 def test_a_wrong_flag_is_named(capsys):
     sample = ROOT / "examples/engine-args.json"
     status, _, errors = in_process(capsys, "check", sample, "--max-num-seqs", "true")
-    assert (status, errors) == (2, "tokenway: command line: max_num_seqs: must be an integer, not true\n")
+    assert (status, errors) == (
+        2,
+        "tokenway: command line: max_num_seqs: must be an integer, not true\n",
+    )
 
 
-@pytest.mark.parametrize(("quota", "cores"), [("max 100000", None), ("150000 100000", 1), ("5 100", 1)])
+@pytest.mark.parametrize(
+    ("quota", "cores"), [("max 100000", None), ("150000 100000", 1), ("5 100", 1)]
+)
 def test_a_containers_limits_are_respected(tmp_path, quota, cores):
     (tmp_path / "cpu.max").write_text(quota)
     (tmp_path / "memory.max").write_text("1000000\n")

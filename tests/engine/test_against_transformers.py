@@ -88,10 +88,14 @@ def test_prompt_logprobs_match(tiny):
 def test_greedy_tokens_of_smollm2_match():
     folder = checkpoint.locate(checkpoints.SMOL, checkpoint.TEXT_FILES + checkpoint.WEIGHT_FILES)
     chat = [{"role": "user", "content": "Explain gravity to a child."}]
-    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)
+    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, add_generation_prompt=True
+    )
     ids = prompt["input_ids"]
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    expected = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
+    expected = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[
+        0, len(ids) :
+    ]
     assert len(expected) == 32
     for kernels in ("reference", "cpu"):
         driver = Driver(load_backend(folder, kernels, threads=2))

@@ -35,7 +35,10 @@ def rewritten(tiny, folder, change):
         (lambda tensors: tensors.pop(DOWN), DOWN),
         (lambda tensors: tensors.pop("lm_head.weight"), "lm_head.weight"),
         (lambda tensors: tensors.update({DOWN: torch.zeros(3, 3)}), rf"{DOWN} has shape \(3, 3\)"),
-        (lambda tensors: tensors.update({DOWN: tensors[DOWN].to(torch.int8)}), f"{DOWN} is quantized"),
+        (
+            lambda tensors: tensors.update({DOWN: tensors[DOWN].to(torch.int8)}),
+            f"{DOWN} is quantized",
+        ),
         (lambda tensors: tensors.update({"model.extra": torch.zeros(1)}), "model.extra"),
     ],
 )
@@ -48,7 +51,9 @@ def test_a_wrong_tensor_is_named(tiny, tmp_path, change, named):
 def test_a_damaged_shard_is_named_with_a_tensor(tmp_path, damage):
     shard = sorted(checkpoints.build(tmp_path, shard_size="100KB").glob("*.safetensors"))[1]
     shard.unlink() if damage == "is missing" else shard.write_bytes(shard.read_bytes()[:-10])
-    with pytest.raises(ConfigError, match=rf"{shard.name}, which should hold \S+weight, .*{damage}"):
+    with pytest.raises(
+        ConfigError, match=rf"{shard.name}, which should hold \S+weight, .*{damage}"
+    ):
         engines.native(tmp_path)
 
 
@@ -88,7 +93,9 @@ def test_nan_logits_fail_one_request_and_stay_out_of_the_cache(tiny, tmp_path):
 
 async def test_end_tokens_are_the_union_and_ignore_eos_keeps_the_callers(tiny, tmp_path, fleet):
     files = {"config": {"eos_token_id": 7}, "generation_config": {"eos_token_id": [8, 9]}}
-    client = await fleet.serving(engines.native(checkpoints.copy(tiny, tmp_path / "model", **files)))
+    client = await fleet.serving(
+        engines.native(checkpoints.copy(tiny, tmp_path / "model", **files))
+    )
 
     async def length(token, **options):
         answer = await client.generate("a", max_tokens=3, logit_bias={token: 100}, **options)
@@ -100,8 +107,10 @@ async def test_end_tokens_are_the_union_and_ignore_eos_keeps_the_callers(tiny, t
 
 
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'tool' %}{{ raise_exception('no tools') }}"
-    "{% endif %}[{{ m.role }}] {% generation %}{{ m.content | tojson }}{% endgeneration %}{{ eos_token }}"
+    "{{ bos_token }}{% for m in messages %}\n  {% if m.role == 'tool' %}"
+    "{{ raise_exception('no tools') }}"
+    "{% endif %}[{{ m.role }}] {% generation %}"
+    "{{ m.content | tojson }}{% endgeneration %}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 
@@ -109,7 +118,9 @@ TEMPLATE = (
 def model_text(folder, **settings):
     checkpoints.sentencepiece_tokenizer().save(str(folder / "tokenizer.json"))
     bos = {"__type": "AddedToken", "content": "<s>", "special": True}
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos, "eos_token": "</s>"} | settings))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": bos, "eos_token": "</s>"} | settings)
+    )
     return ModelText(load_text_assets(folder, {}, EngineOptions()))
 
 
@@ -122,7 +133,9 @@ def test_chat_ids_equal_those_of_transformers(tmp_path, form):
     if form == "file":
         (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
     named = [{"name": "rag", "template": "x"}, {"name": "default", "template": TEMPLATE}]
-    text = model_text(tmp_path, chat_template={"string": TEMPLATE, "named list": named}.get(form, "stale"))
+    text = model_text(
+        tmp_path, chat_template={"string": TEMPLATE, "named list": named}.get(form, "stale")
+    )
     message = {"role": "user", "content": "hello <the> 안녕"}
     oracle = PreTrainedTokenizerFast.from_pretrained(tmp_path)
     expected = oracle.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
@@ -150,7 +163,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-@pytest.mark.parametrize(("model", "advice"), [("a/gated", "accept its terms"), ("a/misspelt", "check the name")])
+@pytest.mark.parametrize(
+    ("model", "advice"), [("a/gated", "accept its terms"), ("a/misspelt", "check the name")]
+)
 def test_a_model_that_the_hub_refuses(tmp_path, model, advice):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()

@@ -54,7 +54,9 @@ def test_padding_rows_touch_only_the_spare_block():
 def test_graphs_give_what_eager_steps_give(tiny):
     jobs = [job(random_ids(3 + n, n), 2 + n, {"seed": n}, logprobs=1) for n in range(3)]
     results = [
-        Driver(load_backend(tiny, "cuda", max_length=32, cuda={"graphs": graphs}), overlap=graphs).run(*jobs)
+        Driver(
+            load_backend(tiny, "cuda", max_length=32, cuda={"graphs": graphs}), overlap=graphs
+        ).run(*jobs)
         for graphs in (False, True)
     ]
     assert results[0] == results[1]
@@ -81,7 +83,14 @@ def test_a_step_is_launched_before_the_last_one_is_read(tiny):
 
     backend.forward, backend.sample = recording_forward, recording_sample
     Driver(backend, overlap=True).run(job([4, 5], 3))
-    assert calls == [("forward", False), ("forward", True), "read", ("forward", True), "read", "read"]
+    assert calls == [
+        ("forward", False),
+        ("forward", True),
+        "read",
+        ("forward", True),
+        "read",
+        "read",
+    ]
 
 
 def test_overlap_changes_no_answer_when_ends_are_seen_a_step_late(tiny):
@@ -98,7 +107,8 @@ def test_overlap_changes_no_answer_when_ends_are_seen_a_step_late(tiny):
 
 
 @pytest.mark.parametrize(
-    ("fault", "advice"), [("gated_linear", "kernels"), ("rows", "batch_invariant"), ("sample", "kernels")]
+    ("fault", "advice"),
+    [("gated_linear", "kernels"), ("rows", "batch_invariant"), ("sample", "kernels")],
 )
 def test_wrong_numbers_are_refused_at_warm_up(tiny, fault, advice):
     class Faulty(ReferenceBackend):

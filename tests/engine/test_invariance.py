@@ -1,13 +1,27 @@
-"""One request and seed give the same tokens and logprobs, bit for bit, however they are computed."""
+"""One request and seed give the same tokens and logprobs, bit for bit, however computed."""
 
 import dataclasses
 
 import pytest
 
 from tests.support import checkpoints
-from tests.support.stepping import CUDA_DTYPES, INTERPRETED, SPLIT, Driver, job, load_backend, random_ids
+from tests.support.stepping import (
+    CUDA_DTYPES,
+    INTERPRETED,
+    SPLIT,
+    Driver,
+    job,
+    load_backend,
+    random_ids,
+)
 
-SAMPLING = {"seed": 0, "top_p": 0.95, "top_k": 50, "repetition_penalty": 1.2, "presence_penalty": 0.3}
+SAMPLING = {
+    "seed": 0,
+    "top_p": 0.95,
+    "top_k": 50,
+    "repetition_penalty": 1.2,
+    "presence_penalty": 0.3,
+}
 BACKENDS = [("cpu", dtype) for dtype in ("float32", "float16", "bfloat16")]
 BACKENDS += [("cuda", dtype) for dtype in CUDA_DTYPES]
 

@@ -87,7 +87,9 @@ def test_ties_go_to_the_lowest_id_and_a_bad_row_spoils_no_other(backends, kernel
     logits = torch.zeros(3, VOCAB_SIZE)
     logits[:, [399, 17, 300]] = 1
     logits[1, 398], logits[2, 3] = float("nan"), float("inf")
-    sampled = draw(backends[kernels], [job([1], sampling={"temperature": 0}, logprobs=3)] * 3, logits)
+    sampled = draw(
+        backends[kernels], [job([1], sampling={"temperature": 0}, logprobs=3)] * 3, logits
+    )
     assert sampled.tokens.tolist() == [17, NOT_FINITE, NOT_FINITE]
     assert sampled.logprob_ids[0].tolist() == [17, 17, 300, 399]
 

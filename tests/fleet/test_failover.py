@@ -16,22 +16,43 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
 
 CHAT = [{"role": "user", "content": "the fox"}]
-SAMPLED = {"seed": 4, "top_p": 0.95, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "logprobs": 1}
+SAMPLED = {
+    "seed": 4,
+    "top_p": 0.95,
+    "repetition_penalty": 1.3,
+    "frequency_penalty": 0.4,
+    "logprobs": 1,
+}
 TEXT = {"type": "string", "minLength": 12, "maxLength": 12}
-SCHEMA = {"type": "object", "properties": {"a": TEXT}, "required": ["a"], "additionalProperties": False}
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": TEXT},
+    "required": ["a"],
+    "additionalProperties": False,
+}
 XYZ = dict.fromkeys(ids_of(*"xyz"), 7)
 CASES = {
     "half characters, and an end held back": {"min_tokens": 25, "logit_bias": {checkpoints.END: 9}},
     "a half-matched stop": {"stop": ["xyzx", "zzy"], "logit_bias": XYZ, "frequency_penalty": 0.01},
     "a schema": {"json_schema": SCHEMA, "presence_penalty": 1},
     "a forced call": {"tools": [{"name": "f", "parameters": SCHEMA}], "tool_choice": "f"},
-    "the length, with the prompt scored": {"max_tokens": 20, "prompt_logprobs": 1, "ignore_eos": True},
+    "the length, with the prompt scored": {
+        "max_tokens": 20,
+        "prompt_logprobs": 1,
+        "ignore_eos": True,
+    },
 }
 
 
 def essence(answer):
     usage = answer.usage.prompt_tokens, answer.usage.completion_tokens
-    parts = answer.text, answer.token_ids, answer.logprobs, answer.prompt_logprobs, answer.tool_calls
+    parts = (
+        answer.text,
+        answer.token_ids,
+        answer.logprobs,
+        answer.prompt_logprobs,
+        answer.tool_calls,
+    )
     return *parts, usage, answer.finish_reason, answer.reproducible
 
 
@@ -40,7 +61,9 @@ async def test_losing_the_worker_at_every_position(fleet, tiny, case):
     tripwire, workers = Tripwire(), []
     for n in range(2):
         # The worker closes its stream with OK and no final event.
-        engine = tripwire.around(engines.native(tiny), lambda n=n: workers[n].dispatcher.disconnect_all())
+        engine = tripwire.around(
+            engines.native(tiny), lambda n=n: workers[n].dispatcher.disconnect_all()
+        )
         workers.append(await fleet.worker(engine))
     server = await fleet.router(*workers)
     client, options = fleet.client(server), SAMPLED | CASES[case]
@@ -74,14 +97,18 @@ async def test_resuming_on_another_router_at_every_position(fleet, tiny, case):
         if event.HasField("started") or event.delta.token_ids:
             permits.release()
     permits.release(10**6)
-    assert [len(e.delta.token_ids) for e in received if e.delta.token_ids] == [1] * len(whole.token_ids)
+    assert [len(e.delta.token_ids) for e in received if e.delta.token_ids] == [1] * len(
+        whole.token_ids
+    )
     for cut in range(1, len(received)):
         if received[cut - 1].delta.prompt_logprobs:
             continue  # These come again; the client's test covers that.
         answer = Answer()
         for event in received[:cut]:
             answer.add(event)
-        request.resume.CopyFrom(pb.Resume(state=received[0].started.resume_state, token_ids=answer.token_ids))
+        request.resume.CopyFrom(
+            pb.Resume(state=received[0].started.resume_state, token_ids=answer.token_ids)
+        )
         for event in await events(second, request):
             answer.add(event)
         assert essence(answer) == essence(whole)
@@ -92,7 +119,8 @@ async def test_the_state_pins_the_seed_the_date_and_the_weights(fleet, monkeypat
     client = await fleet.serving(engine := Scripted(template=template))
     stub, request = fleet.stub(client.server), build_request(CHAT, {"max_tokens": 3})
     request.resume.state = (await events(stub, request))[0].started.resume_state
-    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 86400)
+    tomorrow = time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
     await events(stub, request)
     assert engine.jobs[0] == engine.jobs[1]
     other = await fleet.serving(Scripted(template=template, weights_digest="other"))
@@ -119,7 +147,9 @@ async def test_the_client_resumes_by_itself_and_repeats_nothing(fleet, tiny):
         tripwire.at = position
         answer = await fleet.client(proxy.address, routers[1]).generate(CHAT, **options)
         assert tripwire.at is None
-        assert essence(answer) == essence(await fleet.client(routers[1]).generate(CHAT, seed=answer.seed, **options))
+        assert essence(answer) == essence(
+            await fleet.client(routers[1]).generate(CHAT, seed=answer.seed, **options)
+        )
 
 
 async def interrupted(fleet, *others, first=None, router=None, **options):
@@ -190,14 +220,21 @@ async def test_a_draining_worker_hands_over_or_else_finishes(fleet):
             await until(lambda worker=worker: worker.dispatcher.draining)
             worker.engine.release()
         answer = await rest_of(stream)
-        assert (answer.token_ids, answer.migration_count, answer.reproducible) == (engines.WORDS[:6], migrations, True)
+        assert (answer.token_ids, answer.migration_count, answer.reproducible) == (
+            engines.WORDS[:6],
+            migrations,
+            True,
+        )
         await worker.task
 
 
 async def test_a_draining_router_finishes_or_else_hands_over(fleet):
     for seconds in (30, 0):
         worker = await fleet.worker(engine := Scripted(hold_at=2))
-        first, second = await fleet.router(worker, drain_seconds=seconds), await fleet.router(worker)
+        first, second = (
+            await fleet.router(worker, drain_seconds=seconds),
+            await fleet.router(worker),
+        )
         stream = fleet.client(first, second).stream("a", max_tokens=6)
         await anext(stream)
         draining = asyncio.create_task(first.drain())
@@ -224,7 +261,10 @@ async def test_a_link_that_drops_all_packets_is_noticed_but_a_busy_worker_is_kep
 
 
 async def test_a_hung_engine_ends_its_worker_and_its_streams_move(fleet):
-    hung, standby = await fleet.worker(Scripted(hold_at=2), stall_seconds=0.5), await fleet.worker(Scripted())
+    hung, standby = (
+        await fleet.worker(Scripted(hold_at=2), stall_seconds=0.5),
+        await fleet.worker(Scripted()),
+    )
     server = await fleet.router(hung, standby)
     server.router.pool.workers[standby.dispatcher.description.boot_id].last_chosen = 1
     assert (await fleet.client(server).generate("a", max_tokens=6)).migration_count == 1
@@ -261,7 +301,9 @@ async def test_crashes_are_capped_unless_the_answer_advances(fleet, positions, s
 async def test_proxy_resets_do_not_count_as_crashes(fleet):
     workers = [await fleet.worker(Scripted(hold_at=0)) for _ in range(2)]
     proxies = [await fleet.enter_async_context(Proxy(worker.address)) for worker in workers]
-    answering = asyncio.create_task(fleet.client(await fleet.router(*proxies)).generate("a", max_tokens=3))
+    answering = asyncio.create_task(
+        fleet.client(await fleet.router(*proxies)).generate("a", max_tokens=3)
+    )
     for cuts in range(1, 6):
         await until(lambda cuts=cuts: sum(len(worker.engine.jobs) for worker in workers) >= cuts)
         for proxy in proxies:

@@ -13,7 +13,9 @@ from tokenway_worker.admission import QueueLimits
 
 async def flood(client, count, prompt="a", **options):
     """Sends at once, and returns the tasks."""
-    return [asyncio.create_task(client.generate(prompt, max_tokens=2, **options)) for _ in range(count)]
+    return [
+        asyncio.create_task(client.generate(prompt, max_tokens=2, **options)) for _ in range(count)
+    ]
 
 
 def refusals(tasks):
@@ -24,7 +26,9 @@ async def test_five_times_capacity_is_refused_at_once_and_counts_against_nobody(
     client = await fleet.serving(*(pair := [Scripted(hold_at=0, max_running=2) for _ in range(2)]))
     tasks = await flood(client, 100)
     await until(lambda: len(refusals(tasks)) == 80)
-    assert {(e.code.name, e.retry_after, e.retryable) for e in refusals(tasks)} == {("RESOURCE_EXHAUSTED", 1, True)}
+    assert {(e.code.name, e.retry_after, e.retryable) for e in refusals(tasks)} == {
+        ("RESOURCE_EXHAUSTED", 1, True)
+    }
     with pytest.raises(openai.RateLimitError) as refusal:
         await fleet.openai(client.server).completions.create(model="tiny", prompt="a", stream=True)
     assert refusal.value.response.headers["retry-after"] == "1"
@@ -43,11 +47,18 @@ async def test_five_times_capacity_is_refused_at_once_and_counts_against_nobody(
         ({"tokens": 250}, {}, "queue is full", 2),
         ({"seconds": 0.1}, {}, "waited too long", 4),
         ({}, {"max_requests": 2}, "router holds", 3),
-        ({}, {"models": [ModelConfig(model="tiny", max_ongoing_requests=1, max_queued_requests=3)]}, "already wait", 1),
+        (
+            {},
+            {"models": [ModelConfig(model="tiny", max_ongoing_requests=1, max_queued_requests=3)]},
+            "already wait",
+            1,
+        ),
     ],
 )
 async def test_each_limit(fleet, queue, router, cause, refused):
-    worker = await fleet.worker(engine := Scripted(hold_at=0, max_running=1), queue=QueueLimits(**queue))
+    worker = await fleet.worker(
+        engine := Scripted(hold_at=0, max_running=1), queue=QueueLimits(**queue)
+    )
     client = fleet.client(await fleet.router(worker, **router))
     tasks = await flood(client, 1)
     await until(lambda: worker.dispatcher.load().running == 1)
@@ -61,7 +72,9 @@ async def test_each_limit(fleet, queue, router, cause, refused):
 
 
 async def test_declared_text_settings_apply_and_the_router_is_ready_without_a_worker(fleet):
-    style = dict.fromkeys(("system", "user", "assistant"), "[{instruction}]") | {"trailing_assistant": "!"}
+    style = dict.fromkeys(("system", "user", "assistant"), "[{instruction}]") | {
+        "trailing_assistant": "!"
+    }
     sampling = {"temperature": 0.25, "top_k": 7, "max_new_tokens": 30}
     models = [ModelConfig(model="tiny", prompt_format=style, stop=["fox"], sampling=sampling)]
     empty = await fleet.router("127.0.0.1:1", joined=0, models=models)

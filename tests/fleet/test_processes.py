@@ -36,7 +36,10 @@ def disturbed(client, fault):
 
 def test_workers_and_routers_that_die_freeze_and_drain(processes, tiny):
     workers = {w.grpc: w for w in (processes.worker(tiny, *SMALL) for _ in range(2))}
-    routers = [processes.router(list(workers), "--worker-silence", 1, "--drain-timeout", 0) for _ in range(3)]
+    routers = [
+        processes.router(list(workers), "--worker-silence", 1, "--drain-timeout", 0)
+        for _ in range(3)
+    ]
     for router in routers:
         router.wait_until_ready()
     with Client([router.grpc for router in routers]) as client:
@@ -46,7 +49,12 @@ def test_workers_and_routers_that_die_freeze_and_drain(processes, tiny):
             assert disturbed(client, lambda: router.signal(number)).text == expected.text  # noqa: B023
             assert router.popen.wait(30) == (0 if number == signal.SIGTERM else -number)
         for number in (signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM):
-            wait_for(lambda: ready_count(client) == 2 and not any(w.load.running for w in client.list_workers()))
+            wait_for(
+                lambda: (
+                    ready_count(client) == 2
+                    and not any(w.load.running for w in client.list_workers())
+                )
+            )
             hit = []
 
             def fault(number=number, hit=hit):
@@ -54,7 +62,11 @@ def test_workers_and_routers_that_die_freeze_and_drain(processes, tiny):
                 hit[0].signal(number)
 
             answer = disturbed(client, fault)
-            assert (answer.text, answer.migration_count, answer.reproducible) == (expected.text, 1, True)
+            assert (answer.text, answer.migration_count, answer.reproducible) == (
+                expected.text,
+                1,
+                True,
+            )
             if number == signal.SIGSTOP:
                 hit[0].signal(signal.SIGCONT)
             elif number == signal.SIGKILL:
@@ -67,21 +79,39 @@ async def test_a_real_worker_behind_a_cut_proxy(processes, tiny, fleet):
     worker = await asyncio.to_thread(processes.worker(tiny, *SMALL).wait_until_ready)
     proxy = await fleet.enter_async_context(Proxy(worker.grpc))
     client = fleet.client(await fleet.router(proxy))
-    async with client.stream("the", **LONG, request_id="followed", traceparent=f"00-{'a' * 32}-{'b' * 16}-01") as stream:
+    async with client.stream(
+        "the", **LONG, request_id="followed", traceparent=f"00-{'a' * 32}-{'b' * 16}-01"
+    ) as stream:
         await anext(stream)
         proxy.cut()
         async for _ in stream:
             pass
-    assert (stream.answer.text, stream.answer.migration_count) == ((await client.generate("the", **LONG)).text, 1)
-    logged = [(e["outcome"], e["trace_id"]) for e in worker.events("request ended") if e["request_id"] == "followed"]
+    assert (stream.answer.text, stream.answer.migration_count) == (
+        (await client.generate("the", **LONG)).text,
+        1,
+    )
+    logged = [
+        (e["outcome"], e["trace_id"])
+        for e in worker.events("request ended")
+        if e["request_id"] == "followed"
+    ]
     assert logged == [("cancelled", "a" * 32), ("length", "a" * 32)]
 
 
 def test_serve_restarts_its_children_and_leaves_no_orphan(processes, tiny):
-    hostile = dict.fromkeys(("http_proxy", "https_proxy", "HTTPS_PROXY", "grpc_proxy"), "http://127.0.0.1:1")
-    hostile |= {"TOKENWAY_PORT": "tcp://10.0.0.1:50051", "WORKER_PORT": "tcp://10.0.0.2:1", "no_proxy": ""}
+    hostile = dict.fromkeys(
+        ("http_proxy", "https_proxy", "HTTPS_PROXY", "grpc_proxy"), "http://127.0.0.1:1"
+    )
+    hostile |= {
+        "TOKENWAY_PORT": "tcp://10.0.0.1:50051",
+        "WORKER_PORT": "tcp://10.0.0.2:1",
+        "no_proxy": "",
+    }
     serve = processes.serve(tiny, "--replicas", 2, env=hostile)
-    assert tokenway("chat", "a", "--max-tokens", 3, "--target", serve.grpc, env=hostile).returncode == 0
+    assert (
+        tokenway("chat", "a", "--max-tokens", 3, "--target", serve.grpc, env=hostile).returncode
+        == 0
+    )
     workers = [psutil.Process(event["pid"]) for event in serve.events("worker started")]
     if psutil.LINUX and len(psutil.Process().cpu_affinity()) > 1:
         assert set(workers[0].cpu_affinity()).isdisjoint(workers[1].cpu_affinity())
@@ -94,7 +124,9 @@ def test_serve_restarts_its_children_and_leaves_no_orphan(processes, tiny):
     children = psutil.Process(serve.pid).children()
     assert len(children) == 3
     serve.signal(signal.SIGKILL)
-    wait_for(lambda: all(not c.is_running() or c.status() == psutil.STATUS_ZOMBIE for c in children), 20)
+    wait_for(
+        lambda: all(not c.is_running() or c.status() == psutil.STATUS_ZOMBIE for c in children), 20
+    )
 
 
 def test_a_dead_engine_ends_its_process_and_ready_means_compiled(processes, tiny):
@@ -110,13 +142,22 @@ def test_a_dead_engine_ends_its_process_and_ready_means_compiled(processes, tiny
 
         event.register("numba:compiler_lock", Listener())
         add = Stepper.add
-        Stepper.add = lambda self, request: 1 / 0 if request.max_tokens == 13 else add(self, request)
+        Stepper.add = lambda self, new: 1 / 0 if new.max_tokens == 13 else add(self, new)
         main()
     """)
-    worker = processes.start(sys.executable, "-c", script, "worker", tiny, "--port", port := free_port())
+    worker = processes.start(
+        sys.executable, "-c", script, "worker", tiny, "--port", port := free_port()
+    )
     router = processes.router([f"127.0.0.1:{port}"], "--worker-wait", 0).wait_until_ready()
     with Client(router.grpc, resume_timeout=0) as client:
-        client.generate("the fox " * 30, max_tokens=5, prompt_logprobs=1, top_k=3, regex="a+", presence_penalty=1)
+        client.generate(
+            "the fox " * 30,
+            max_tokens=5,
+            prompt_logprobs=1,
+            top_k=3,
+            regex="a+",
+            presence_penalty=1,
+        )
         before, _, after = worker.output().partition("worker ready")
         assert ("compiling" in before, "compiling" in after) == (True, False)
         with pytest.raises(Exception, match="UNAVAILABLE"):

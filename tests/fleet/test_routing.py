@@ -26,7 +26,10 @@ async def test_a_burst_stays_together_until_load_outweighs_it(fleet):
     pair = [Scripted(hold_at=0, block_size=16) for _ in range(2)]
     client, prefix, tasks = await fleet.serving(*pair), random_ids(800), []
     for total, expected in ((10, 0), (60, 1)):
-        tasks += [asyncio.create_task(client.generate([*prefix, n], max_tokens=1)) for n in range(len(tasks), total)]
+        tasks += [
+            asyncio.create_task(client.generate([*prefix, n], max_tokens=1))
+            for n in range(len(tasks), total)
+        ]
         await until(lambda total=total: sum(len(engine.jobs) for engine in pair) == total)
         assert min(1, *(len(engine.jobs) for engine in pair)) == expected
     for engine in pair:
@@ -36,7 +39,9 @@ async def test_a_burst_stays_together_until_load_outweighs_it(fleet):
 
 async def test_the_cache_index_is_rebuilt_after_either_side_restarts(fleet, tiny):
     worker = await fleet.worker(engines.native(tiny), port=(port := free_port()))
-    first = await fleet.client(await fleet.router(worker)).generate(random_ids(50), max_tokens=5, seed=1)
+    first = await fleet.client(await fleet.router(worker)).generate(
+        random_ids(50), max_tokens=5, seed=1
+    )
     client = fleet.client(server := await fleet.router(worker))
     assert (await client.list_workers())[0].cached_blocks == 3
     await worker.kill()
@@ -63,7 +68,9 @@ async def test_dns_is_polled_and_its_last_good_answer_kept(fleet):
         await fleet.worker(Scripted(), host=host, port=port)
     for answer, count in ((hosts[:1], 1), (hosts, 3), (None, 3), (hosts[1:], 2)):  # noqa: B007
         lookups.clear()
-        await until(lambda count=count: len(lookups) > 7 and len(server.router.pool.workers) == count)
+        await until(
+            lambda count=count: len(lookups) > 7 and len(server.router.pool.workers) == count
+        )
     assert ((await waiting).finish_reason, set(lookups)) == ("length", {"workers.test"})
 
 
@@ -73,6 +80,8 @@ async def test_a_worker_under_two_addresses_counts_once(fleet):
     server = await fleet.router(worker, proxy, "127.0.0.1:1", joined=1)
     await until(lambda: len(server.router.pool.describe()) == 2)
     shown = await asyncio.to_thread(tokenway, "status", "--target", server.grpc_address)
-    words = [line.split()[1:3] for line in shown.stdout.splitlines() if line.startswith("127.0.0.1")]
+    words = [
+        line.split()[1:3] for line in shown.stdout.splitlines() if line.startswith("127.0.0.1")
+    ]
     assert words[:2] == [["connecting"], ["ready", "tiny"]]
     assert "Connection refused" in shown.stdout

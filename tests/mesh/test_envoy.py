@@ -29,7 +29,11 @@ def envoy(processes, tmp_path):
         fronts = [f"127.0.0.1:{free_port()}" for _ in range(2)]
         resources = config["static_resources"]
         for listener, cluster, front, backends in zip(
-            resources["listeners"], resources["clusters"], fronts, (grpc_backends, http_backends), strict=True
+            resources["listeners"],
+            resources["clusters"],
+            fronts,
+            (grpc_backends, http_backends),
+            strict=True,
         ):
             listener["address"] = socket_address(front)
             endpoints = [{"endpoint": {"address": socket_address(each)}} for each in backends]
@@ -39,7 +43,9 @@ def envoy(processes, tmp_path):
             if default_timeout:
                 del manager["route_config"]["virtual_hosts"][0]["routes"][0]["route"]["timeout"]
         (path := tmp_path / f"{fronts[0]}.json").write_text(json.dumps(config))
-        process = processes.start(program("envoy"), "-c", path, "--disable-hot-restart", "--concurrency", 1)
+        process = processes.start(
+            program("envoy"), "-c", path, "--disable-hot-restart", "--concurrency", 1
+        )
         await asyncio.to_thread(process.wait_for, lambda: is_serving(fronts[0]))
         return types.SimpleNamespace(grpc_address=fronts[0], url=f"http://{fronts[1]}")
 
@@ -50,7 +56,9 @@ async def test_long_and_quiet_answers_complete_where_the_defaults_cut_them(fleet
     slow, quiet = Scripted(pause=0.25), Scripted(name="quiet", hold_at=0)
     workers = [await fleet.worker(engine) for engine in (slow, quiet)]
     sidecars = [await envoy([worker.address], idle="3s") for worker in workers]
-    server = await fleet.router(*(sidecar.grpc_address for sidecar in sidecars), heartbeat_seconds=1)
+    server = await fleet.router(
+        *(sidecar.grpc_address for sidecar in sidecars), heartbeat_seconds=1
+    )
     backends = [server.grpc_address], [server.url]
     ours, control = await envoy(*backends, idle="3s"), await envoy(*backends, default_timeout=True)
 
@@ -59,21 +67,31 @@ async def test_long_and_quiet_answers_complete_where_the_defaults_cut_them(fleet
         return [event async for event in fleet.stub(front).Generate(request)][-1].finished
 
     async def half_closed():
-        request = pb.GenerateRequest(request_id="a", model="tiny", prompt="a", stopping={"max_tokens": 85})
+        request = pb.GenerateRequest(
+            request_id="a", model="tiny", prompt="a", stopping={"max_tokens": 85}
+        )
         call = fleet.stub(ours).GenerateMany(iter([pb.GenerateManyRequest(generate=request)]))
         return [batch async for batch in call][-1].responses[-1].finished
 
     async def over_http(model):
-        stream = await fleet.openai(ours).completions.create(model=model, prompt="a", max_tokens=85, stream=True)
+        stream = await fleet.openai(ours).completions.create(
+            model=model, prompt="a", max_tokens=85, stream=True
+        )
         return [chunk async for chunk in stream][-1].choices[0].finish_reason
 
     cut = asyncio.create_task(over_grpc(control, "tiny"))
     cut.add_done_callback(lambda _: quiet.release())
     resumed = asyncio.create_task(fleet.client(control).generate("a", model="tiny", max_tokens=85))
     *finishes, streamed, waited = await asyncio.gather(
-        over_grpc(ours, "tiny"), over_grpc(ours, "quiet"), half_closed(), over_http("tiny"), over_http("quiet")
+        over_grpc(ours, "tiny"),
+        over_grpc(ours, "quiet"),
+        half_closed(),
+        over_http("tiny"),
+        over_http("quiet"),
     )
-    assert [(each.usage.completion_tokens, each.migration_count) for each in finishes] == [(85, 0)] * 3
+    assert [(each.usage.completion_tokens, each.migration_count) for each in finishes] == [
+        (85, 0)
+    ] * 3
     assert (streamed, waited) == ("length", "length")
     with pytest.raises(grpc.aio.AioRpcError, match=r"StatusCode\.INTERNAL"):
         await cut
@@ -101,7 +119,9 @@ async def test_restarting_the_routers_one_by_one_loses_no_request(fleet, envoy, 
         for number in range(8):
             users.create_task(keep_asking(number % 2))
         for router in routers:
-            await asyncio.to_thread(router.wait_for, lambda router=router: len(router.events("request ended")) > 8)
+            await asyncio.to_thread(
+                router.wait_for, lambda router=router: len(router.events("request ended")) > 8
+            )
             router.signal(signal.SIGTERM)
             assert await asyncio.to_thread(router.popen.wait, 30) == 0
             router.start()
@@ -109,7 +129,9 @@ async def test_restarting_the_routers_one_by_one_loses_no_request(fleet, envoy, 
             for is_http in (True, False):
                 await asyncio.to_thread(
                     router.wait_for,
-                    lambda r=router, http=is_http: any(("-" in e["request_id"]) == http for e in r.events("request ended")),
+                    lambda r=router, http=is_http: any(
+                        ("-" in e["request_id"]) == http for e in r.events("request ended")
+                    ),
                 )
         is_done = True
     assert set(lengths) == {30}

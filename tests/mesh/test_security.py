@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import ssl
 
@@ -30,7 +31,9 @@ A, B = "key-of-tenant-a-0123", "key-of-tenant-b-0123"
 
 def rpcs(*modules):
     services = [s for module in modules for s in module.DESCRIPTOR.services_by_name.values()]
-    own = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
+    own = [
+        f"/{service.full_name}/{method.name}" for service in services for method in service.methods
+    ]
     return [*own, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]
 
 
@@ -42,7 +45,10 @@ def routes(server):
 async def status_of(address, method, tls=None, key=None):
     async with open_async_channel(address, tls) as channel:
         metadata = [("authorization", key)] if key else []
-        return await channel.stream_stream(method)(iter([b""]), metadata=metadata, timeout=20).code()
+        call = channel.unary_stream(method)(b"", metadata=metadata, timeout=20)
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            [_ async for _ in call]
+        return await call.code()
 
 
 def tenants(tmp_path, **limits):
@@ -58,7 +64,9 @@ async def test_every_rpc_and_route_but_health_needs_a_key(fleet, tmp_path):
     for key in (None, "Bearer wrong", f"Basic {A}", f"Bearer {A}x", f"bearer {A}"):
         is_right = key == f"bearer {A}"
         for method in rpcs(pb, fleet_pb2):
-            assert (await status_of(server.grpc_address, method, key=key) is StatusCode.UNAUTHENTICATED) != is_right
+            assert (
+                await status_of(server.grpc_address, method, key=key) is StatusCode.UNAUTHENTICATED
+            ) != is_right
         for method, path in routes(server):
             reply = await http.request(method, path, headers={"Authorization": key} if key else {})
             assert (reply.status != 401) == (is_right or path in ("/health", "/ready")), path
@@ -70,11 +78,15 @@ async def test_every_rpc_and_route_needs_the_right_certificate(fleet, tmp_path):
     tls, member = ServerTls(*ours.issue("server"), ours.file), ours.issue("client")
     worker = await fleet.worker(Scripted(), tls=tls)
     server = await fleet.router(worker, tls=tls, worker_tls=ClientTls(ours.file, *member))
-    targets = [(server.grpc_address, m) for m in rpcs(pb, fleet_pb2)] + [(worker.address, m) for m in rpcs(worker_pb2)]
+    targets = [(server.grpc_address, m) for m in rpcs(pb, fleet_pb2)] + [
+        (worker.address, m) for m in rpcs(worker_pb2)
+    ]
     for identity in ("plain", (), theirs.issue("stranger"), member):
         client_tls = None if identity == "plain" else ClientTls(ours.file, *identity)
         for address, method in targets:
-            assert (await status_of(address, method, client_tls) is StatusCode.UNAVAILABLE) != (identity == member)
+            assert (await status_of(address, method, client_tls) is StatusCode.UNAVAILABLE) != (
+                identity == member
+            )
         context = ssl.create_default_context(cafile=ours.file)
         if len(identity) == 2:
             context.load_cert_chain(*identity)
@@ -93,7 +105,9 @@ async def test_certificates_rotate_without_a_restart(fleet, tmp_path):
     server = (await fleet.serving(Scripted(), tls=ServerTls(*old.issue("server")))).server
 
     async def trusted_by(authority):
-        over_grpc = await status_of(server.grpc_address, rpcs(fleet_pb2)[0], ClientTls(authority.file))
+        over_grpc = await status_of(
+            server.grpc_address, rpcs(fleet_pb2)[0], ClientTls(authority.file)
+        )
         context = ssl.create_default_context(cafile=authority.file)
         async with aiohttp.ClientSession() as http:
             asking = http.get(f"https://{server.http_address}/health", ssl=context)
@@ -106,14 +120,21 @@ async def test_certificates_rotate_without_a_restart(fleet, tmp_path):
     assert await trusted_by(old) + await trusted_by(new) == [False, False, True, True]
 
 
-async def test_each_tenant_hits_only_its_own_cache_and_nothing_secret_is_logged(fleet, tiny, tmp_path, capsys):
+async def test_each_tenant_hits_only_its_own_cache_and_nothing_secret_is_logged(
+    fleet, tiny, tmp_path, capsys
+):
     server = (await fleet.serving(engines.native(tiny), tenants=tenants(tmp_path))).server
     prompt = "zebra secret " * 5
-    answers = [await fleet.client(server, api_key=key).generate(prompt, regex="giraffe") for key in (A, B, A, B)]
+    answers = [
+        await fleet.client(server, api_key=key).generate(prompt, regex="giraffe")
+        for key in (A, B, A, B)
+    ]
     assert [answer.usage.cached_tokens > 0 for answer in answers] == [False, False, True, True]
     with pytest.raises(TokenwayError, match="zebra"):
         await fleet.client(server, api_key=A).generate([{"role": "zebra"}])
-    metrics = await (await (await fleet.http(server)).get("/metrics", headers={"Authorization": f"Bearer {A}"})).text()
+    metrics = await (
+        await (await fleet.http(server)).get("/metrics", headers={"Authorization": f"Bearer {A}"})
+    ).text()
     seen = "".join(capsys.readouterr()) + metrics
     assert seen.count("request ended") == 9
     assert not any(secret in seen for secret in ("zebra", "giraffe", A, B))
@@ -124,21 +145,35 @@ async def test_a_tenant_cannot_see_or_cancel_anothers_request(fleet, tmp_path):
     victim = fleet.client(server, api_key=A).stream("a", request_id="same", max_tokens=3)
     await anext(victim)
     own = pb.GenerateRequest(request_id="same", prompt="b", stopping={"max_tokens": 1})
-    commands = [pb.GenerateManyRequest(cancel={"request_id": "same"}), pb.GenerateManyRequest(generate=own)]
-    call = fleet.stub(server).GenerateMany(iter(commands), metadata=[("authorization", f"Bearer {B}")])
-    assert [e.WhichOneof("event") async for batch in call for e in batch.responses] == ["started", "delta", "finished"]
+    commands = [
+        pb.GenerateManyRequest(cancel={"request_id": "same"}),
+        pb.GenerateManyRequest(generate=own),
+    ]
+    call = fleet.stub(server).GenerateMany(
+        iter(commands), metadata=[("authorization", f"Bearer {B}")]
+    )
+    assert [e.WhichOneof("event") async for batch in call for e in batch.responses] == [
+        "started",
+        "delta",
+        "finished",
+    ]
     engine.release()
     assert (sum([len(delta.token_ids) async for delta in victim]), engine.cancelled) == (2, [])
 
 
 @pytest.mark.parametrize(
-    ("limits", "router", "taken"), [({"max_concurrent_requests": 3}, {}, 3), ({}, {"max_requests": 8}, 6), ({}, {}, 8)]
+    ("limits", "router", "taken"),
+    [({"max_concurrent_requests": 3}, {}, 3), ({}, {"max_requests": 8}, 6), ({}, {}, 8)],
 )
 async def test_a_tenant_cannot_starve_another(fleet, tmp_path, limits, router, taken):
-    worker = await fleet.worker(engine := Scripted(hold_at=0, max_running=2), queue=QueueLimits(requests=6))
+    worker = await fleet.worker(
+        engine := Scripted(hold_at=0, max_running=2), queue=QueueLimits(requests=6)
+    )
     server = await fleet.router(worker, tenants=tenants(tmp_path, **limits), **router)
     greedy, modest = (fleet.client(server, api_key=key) for key in (A, B))
-    flood = [asyncio.create_task(greedy.generate("a", max_tokens=1, priority=-9)) for _ in range(30)]
+    flood = [
+        asyncio.create_task(greedy.generate("a", max_tokens=1, priority=-9)) for _ in range(30)
+    ]
     await until(lambda: sum(not task.done() for task in flood) == len(engine.jobs) == taken)
     asked = [asyncio.create_task(modest.generate("a", max_tokens=1)) for _ in range(2)]
     await until(lambda: [job.tenant for job in engine.jobs].count("b") == 2)
@@ -152,7 +187,12 @@ async def test_a_salt_cannot_be_chosen_by_the_client(fleet, tmp_path):
     server = (await fleet.serving(engine := Scripted([]), tenants=tenants(tmp_path))).server
     request = pb.GenerateRequest(token_ids={"ids": random_ids(5)})
     for key in (A, B):
-        events = [e async for e in fleet.stub(server).Generate(request, metadata=[("authorization", f"Bearer {key}")])]
+        events = [
+            e
+            async for e in fleet.stub(server).Generate(
+                request, metadata=[("authorization", f"Bearer {key}")]
+            )
+        ]
         request.resume.state = events[0].started.resume_state
     assert [job.cache_salt for job in engine.jobs] == [b"a", b"b"]
     with pytest.raises(grpc.aio.AioRpcError, match="UNAUTHENTICATED"):
@@ -161,7 +201,12 @@ async def test_a_salt_cannot_be_chosen_by_the_client(fleet, tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [A, f'{{"{A}": "a"}}', f'{{"tenants": {{"a": {{"keys": ["{A} "]}}}}}}', f'{{"tenants": {{"a": "{A}"}}}}'],
+    [
+        A,
+        f'{{"{A}": "a"}}',
+        f'{{"tenants": {{"a": {{"keys": ["{A} "]}}}}}}',
+        f'{{"tenants": {{"a": "{A}"}}}}',
+    ],
 )
 def test_a_bad_key_file_is_refused_without_quoting_it(tmp_path, content):
     (tmp_path / "keys.json").write_text(content)

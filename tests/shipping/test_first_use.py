@@ -17,11 +17,18 @@ def test_chat_streams_an_answer(smol):
     assert "Paris" in tokenway("chat", QUESTION, *options).stdout
     assert "Paris" in tokenway("chat", *options, input=QUESTION).stdout
     failed = tokenway("chat", QUESTION, "--target", "127.0.0.1:1")
-    assert (failed.returncode, failed.stderr.count("\n"), "UNAVAILABLE" in failed.stderr) == (1, 1, True)
+    assert (failed.returncode, failed.stderr.count("\n"), "UNAVAILABLE" in failed.stderr) == (
+        1,
+        1,
+        True,
+    )
 
 
 def test_grpcurl_needs_only_reflection(smol):
-    request = {"chat": {"messages": [{"role": "user", "content": QUESTION}]}, "sampling": {"temperature": 0}}
+    request = {
+        "chat": {"messages": [{"role": "user", "content": QUESTION}]},
+        "sampling": {"temperature": 0},
+    }
     request["stopping"] = {"max_tokens": 12}
     method = "tokenway.v1.InferenceService/Generate"
     done = run(program("grpcurl"), "-plaintext", "-d", json.dumps(request), smol.grpc, method)
@@ -30,14 +37,26 @@ def test_grpcurl_needs_only_reflection(smol):
 
 
 def test_the_smallest_real_sidecar_serves_in_float16():
-    flags = ["--extra-engine-args", ROOT / "examples/engine-args.json", "--grpc-port", 0, "--http-port", 0]
+    flags = [
+        "--extra-engine-args",
+        ROOT / "examples/engine-args.json",
+        "--grpc-port",
+        0,
+        "--http-port",
+        0,
+    ]
     flags += ["--override-generation-config", '{"temperature": 0, "max_new_tokens": 12}']
     done = tokenway("serve", checkpoints.SMOL, "--prompt", QUESTION, *flags)
     assert (done.returncode, "Paris" in done.stdout) == (0, True)
     assert "native, float16" in done.stderr
     logs = [json.loads(line) for line in done.stderr.splitlines()]
-    ended = [(line["service"], line["request_id"]) for line in logs if line["event"] == "request ended"]
-    assert (len({service for service, _ in ended}), len({request for _, request in ended})) == (2, 1)
+    ended = [
+        (line["service"], line["request_id"]) for line in logs if line["event"] == "request ended"
+    ]
+    assert (len({service for service, _ in ended}), len({request for _, request in ended})) == (
+        2,
+        1,
+    )
 
 
 def test_the_wheel_works_alone_and_names_the_missing_extra(tmp_path, smol):
@@ -45,12 +64,15 @@ def test_the_wheel_works_alone_and_names_the_missing_extra(tmp_path, smol):
     assert built.returncode == 0, built.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     script = (
-        "import sys; sys.modules.update(torch=None, numba=None, numpy=None); import tokenway_router.app;"
+        "import sys; sys.modules.update(torch=None, numba=None, numpy=None);"
+        "import tokenway_router.app;"
         f"assert tokenway_router.__file__.startswith({str(tmp_path)!r});"
         "from tokenway_tools.cli.main import main; main()"
     )
     python = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
-    assert run(sys.executable, "-c", script, "status", "--target", smol.grpc, **python).returncode == 0
+    assert (
+        run(sys.executable, "-c", script, "status", "--target", smol.grpc, **python).returncode == 0
+    )
     refused = run(sys.executable, "-c", script, "worker", "any/model", **python)
     assert (refused.returncode, "tokenway[worker]" in refused.stderr) == (2, True)
 

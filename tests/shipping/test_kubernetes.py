@@ -9,16 +9,26 @@ from tokenway import Client
 from tokenway.probe import is_serving
 
 SAMPLE = (ROOT / "examples/ray-serve-inline.yaml").read_text()
-ON_GPUS = SAMPLE.replace("gpus_per_worker: 0", "gpus_per_worker: 1") + "          accelerator_type_a10: 0.01\n"
+ON_GPUS = (
+    SAMPLE.replace("gpus_per_worker: 0", "gpus_per_worker: 1")
+    + "          accelerator_type_a10: 0.01\n"
+)
 
 # The fields that we use, from the API references of KEDA 2 and Istio 1.
-TLS = {"tls": {"mode": {"ISTIO_MUTUAL"}}, "loadBalancer": {"simple": {"LEAST_REQUEST", "PASSTHROUGH"}}}
+TLS = {
+    "tls": {"mode": {"ISTIO_MUTUAL"}},
+    "loadBalancer": {"simple": {"LEAST_REQUEST", "PASSTHROUGH"}},
+}
 WINDOW = {"stabilizationWindowSeconds": int}
 DOCUMENTED = {
     "ScaledObject": {
         "scaleTargetRef": {"name": str},
-        **dict.fromkeys(("minReplicaCount", "maxReplicaCount", "pollingInterval", "cooldownPeriod"), int),
-        "advanced": {"horizontalPodAutoscalerConfig": {"behavior": {"scaleUp": WINDOW, "scaleDown": WINDOW}}},
+        **dict.fromkeys(
+            ("minReplicaCount", "maxReplicaCount", "pollingInterval", "cooldownPeriod"), int
+        ),
+        "advanced": {
+            "horizontalPodAutoscalerConfig": {"behavior": {"scaleUp": WINDOW, "scaleDown": WINDOW}}
+        },
         "triggers": [
             {
                 "type": {"prometheus"},
@@ -54,7 +64,9 @@ def conforms(value, shape):
 def render(tmp_path, capsys):
     def rendered(text, *flags):
         (tmp_path / "in.yaml").write_text(text)
-        status, output, errors = in_process(capsys, "render", "kubernetes", tmp_path / "in.yaml", "--image", "i:1", *flags)
+        status, output, errors = in_process(
+            capsys, "render", "kubernetes", tmp_path / "in.yaml", "--image", "i:1", *flags
+        )
         assert status == 0, errors
         (tmp_path / "out.yaml").write_text(output)
         yaml = YAML(typ="safe", pure=True)
@@ -68,7 +80,9 @@ def test_the_manifests_are_valid_and_follow_the_file(render, tmp_path):
     objects = render(ON_GPUS, "--istio")
     done = run(program("kubernetes-validate"), "--strict", tmp_path / "out.yaml")
     custom = [each for (kind, _), each in objects.items() if kind in DOCUMENTED]
-    assert (done.returncode, done.stdout.count("Validated")) == (0, len(objects) - len(custom)), done.stdout
+    assert (done.returncode, done.stdout.count("passed for")) == (0, len(objects) - len(custom)), (
+        done.stdout
+    )
     assert [conforms(each["spec"], DOCUMENTED[each["kind"]]) for each in custom] == [True] * 5
 
     pod = objects["Deployment", "tokenway-smol-chat"]["spec"]["template"]
@@ -78,9 +92,16 @@ def test_the_manifests_are_valid_and_follow_the_file(render, tmp_path):
     assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "tokenway-huggingface"
     proxy = json.loads(pod["metadata"]["annotations"]["proxy.istio.io/config"])
     drain = int(container["args"][-1].removeprefix("--drain-timeout="))
-    assert drain < int(proxy["terminationDrainDuration"][:-1]) < pod["spec"]["terminationGracePeriodSeconds"]
+    assert (
+        drain
+        < int(proxy["terminationDrainDuration"][:-1])
+        < pod["spec"]["terminationGracePeriodSeconds"]
+    )
     service = objects["Service", "tokenway-smol-chat"]["spec"]
-    assert (service["clusterIP"], [port["appProtocol"] for port in service["ports"]]) == ("None", ["grpc", "http"])
+    assert (service["clusterIP"], [port["appProtocol"] for port in service["ports"]]) == (
+        "None",
+        ["grpc", "http"],
+    )
     policy = objects["NetworkPolicy", "tokenway-workers"]["spec"]
     for selector in (service["selector"], policy["podSelector"]["matchLabels"]):
         assert selector.items() <= pod["metadata"]["labels"].items()
@@ -90,7 +111,10 @@ def test_the_manifests_are_valid_and_follow_the_file(render, tmp_path):
 
 def test_users_text_stays_text(render):
     names = ['a"} or x{', "A/b", "a_b", "router", "🙂"]
-    models = [{"model": "$(HF_TOKEN)", "name": n, "env": {"A": "no", "B": "1e3", "HF_TOKEN": "hidden"}} for n in names]
+    models = [
+        {"model": "$(HF_TOKEN)", "name": n, "env": {"A": "no", "B": "1e3", "HF_TOKEN": "hidden"}}
+        for n in names
+    ]
     models[0]["autoscaling"] = {"max_replicas": 2}
     objects = render(json.dumps({"models": models}, ensure_ascii=False))
     deployments = [each for (kind, _), each in objects.items() if kind == "Deployment"]
@@ -109,11 +133,17 @@ def test_the_container_commands_with_their_config_maps_give_an_answer(render, pr
         for file, content in objects["ConfigMap", name]["data"].items():
             (folder / file).write_text(content)
         mounts = {container["volumeMounts"][0]["mountPath"]: folder}
-        process = processes.start(*network.command(container["command"] + container["args"], mounts))
+        process = processes.start(
+            *network.command(container["command"] + container["args"], mounts)
+        )
         for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
             probe = container[kind]["grpc"]
-            process.wait_for(lambda probe=probe: is_serving(network.address(probe["port"]), probe["service"]))
+            process.wait_for(
+                lambda probe=probe: is_serving(network.address(probe["port"]), probe["service"])
+            )
     with Client(network.address(50051)) as client:
         chat = [{"role": "user", "content": "What is the capital of France?"}]
         assert client.detokenize(client.tokenize(chat)).startswith("<|im_start|>user\n")
-        assert "Paris" in client.generate(chat, model="smol-chat", temperature=0, max_tokens=12).text
+        assert (
+            "Paris" in client.generate(chat, model="smol-chat", temperature=0, max_tokens=12).text
+        )

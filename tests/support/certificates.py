@@ -14,7 +14,9 @@ class Authority:
         self._name = x509.Name.from_rfc4514_string(f"CN={name}")
         self.file = folder / f"{name}.ca.pem"
         signing = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-        self.file.write_bytes(self._sign(self._name, self._key, x509.BasicConstraints(True, None), signing))
+        self.file.write_bytes(
+            self._sign(self._name, self._key, x509.BasicConstraints(True, None), signing)
+        )
 
     def issue(self, name):
         """Writes a certificate for 127.0.0.1 and its key, and returns their paths."""
@@ -32,8 +34,12 @@ class Authority:
             self._name, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
         )
         for extension in extensions:
-            builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
-        builder = builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+            builder = builder.add_extension(
+                extension, critical=isinstance(extension, x509.BasicConstraints)
+            )
+        builder = builder.add_extension(
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False
+        )
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         certificate = builder.add_extension(issuer, False).sign(self._key, hashes.SHA256())
         return certificate.public_bytes(serialization.Encoding.PEM)

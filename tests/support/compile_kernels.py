@@ -16,17 +16,26 @@ compiled = {}
 
 
 def compile_instead(kernel, _grid, *arguments, **constants):
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    options = {
+        name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants
+    }
     signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
     for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):
         is_tensor = isinstance(value, torch.Tensor)
-        signature[parameter.name] = TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
-        if is_tensor or (type(value) is int and value % 16 == 0 and not parameter.do_not_specialize):
+        signature[parameter.name] = (
+            TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
+        )
+        if is_tensor or (
+            type(value) is int and value % 16 == 0 and not parameter.do_not_specialize
+        ):
             aligned[(index,)] = [["tt.divisibility", 16]]
     for capability in (80, 90):
         key = repr((kernel.__name__, signature, constants, capability))
         if key not in compiled:
-            source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32)
+            source, target = (
+                ASTSource(kernel, signature, constants, aligned),
+                GPUTarget("cuda", capability, 32),
+            )
             binary = triton.compile(source, target, options | {"enable_fp_fusion": False})
             assert binary.asm["cubin"]
             compiled[key] = {

@@ -19,7 +19,9 @@ class LocalNetwork:
         program = {"tokenway": TOKENWAY, "python": [sys.executable]}[words[0]]
         local = []
         for word in words[1:]:
-            word = re.sub(r"[\w.-]+:(?=5006?5?1$)", "127.0.0.1:", word.replace("0.0.0.0", "127.0.0.1"))
+            word = re.sub(
+                r"[\w.-]+:(?=5006?5?1$)", "127.0.0.1:", word.replace("0.0.0.0", "127.0.0.1")
+            )
             word = re.sub(r"(?<=[:=])\d+$", lambda port: self.ports.get(port[0], port[0]), word)
             for inside, outside in mounts.items():
                 word = word.replace(inside, str(outside))

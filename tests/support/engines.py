@@ -8,14 +8,22 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
 from tokenway_worker.engine import Updates
 
-WORDS = checkpoints.byte_level_tokenizer().encode("the quick brown fox jumps over the lazy dog ").ids
+WORDS = (
+    checkpoints.byte_level_tokenizer().encode("the quick brown fox jumps over the lazy dog ").ids
+)
 
 
 def native(folder, **options):
     from tokenway_worker.native.loader import load_engine
 
-    options = {"served_model_name": "tiny", "num_threads": 1, "num_gpu_blocks_override": 256} | options
-    return load_engine(str(folder), resolve_options([layer_of({"device": "cpu"} | options, "test")]))
+    options = {
+        "served_model_name": "tiny",
+        "num_threads": 1,
+        "num_gpu_blocks_override": 256,
+    } | options
+    return load_engine(
+        str(folder), resolve_options([layer_of({"device": "cpu"} | options, "test")])
+    )
 
 
 def ids_of(*pieces):
@@ -28,7 +36,9 @@ class Scripted:
     It stops before position `hold_at` until `release` is called.
     """
 
-    def __init__(self, script=None, *, name="tiny", pause=0.0, hold_at=None, template=None, **described):
+    def __init__(
+        self, script=None, *, name="tiny", pause=0.0, hold_at=None, template=None, **described
+    ):
         self.script, self.pause, self.hold_at = script, pause, hold_at
         self.jobs, self.cancelled, self.active = [], [], {}
         self._wake = asyncio.Event()

@@ -14,7 +14,10 @@ from tokenway_router.text.scanner import Scanner
 from tokenway_router.text.tool_calls import ToolCallParser
 from tokenway_router.text.vocabulary import Vocabulary
 
-TOKENIZERS = {"bytes": checkpoints.byte_level_tokenizer, "pieces": checkpoints.sentencepiece_tokenizer}
+TOKENIZERS = {
+    "bytes": checkpoints.byte_level_tokenizer,
+    "pieces": checkpoints.sentencepiece_tokenizer,
+}
 
 
 @functools.cache
@@ -46,7 +49,9 @@ def test_any_ids(kind, ids):
 @pytest.mark.parametrize("prompt", ["hello", "🙂"])
 def test_a_continuation_keeps_its_leading_space(prompt):
     tokenizer = checkpoints.sentencepiece_tokenizer()
-    assert streamed("pieces", [tokenizer.token_to_id("▁the")], tokenizer.encode(prompt).ids) == " the"
+    assert (
+        streamed("pieces", [tokenizer.token_to_id("▁the")], tokenizer.encode(prompt).ids) == " the"
+    )
 
 
 @pytest.mark.parametrize("token", ["<0xFF>", "▁", "\ufffd", "<s>", "a"])
@@ -64,7 +69,9 @@ def test_decoding_work_is_linear(token):
 def test_a_prompt_format_never_doubles_bos():
     tokenizer = checkpoints.sentencepiece_tokenizer().to_str()
     text = ModelText(link.TextAssets(tokenizer_json=tokenizer, special_tokens={"bos_token": "<s>"}))
-    style = PromptFormat(**dict.fromkeys(("system", "user", "assistant", "trailing_assistant"), "{instruction}"))
+    style = PromptFormat(
+        **dict.fromkeys(("system", "user", "assistant", "trailing_assistant"), "{instruction}")
+    )
     assert [text.encode_chat(prompt, style, None).count(1) for prompt in ("a", "<s>a")] == [1, 1]
 
 
@@ -79,7 +86,10 @@ def scan(stops, pieces):
 
 
 @settings(max_examples=500)
-@given(st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3), st.lists(st.text("abc", max_size=3)))
+@given(
+    st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.lists(st.text("abc", max_size=3)),
+)
 def test_stops_cut_at_the_earliest_match_and_lose_nothing_else(stops, pieces):
     expected = "".join(pieces), False
     for count in range(len(pieces), 0, -1):

@@ -88,7 +88,9 @@ class Admission:
         others_wait = len(self._waiting) > leaving
         return others_wait and self._waiting_tokens + more_tokens > self._limits.tokens
 
-    def _newest_of_largest(self, held: Counter[str], taken: list[int], more_than: int) -> int | None:
+    def _newest_of_largest(
+        self, held: Counter[str], taken: list[int], more_than: int
+    ) -> int | None:
         for tenant, count in held.most_common():
             if count <= more_than:
                 break

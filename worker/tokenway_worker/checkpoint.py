@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
 import hashlib
+import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -80,7 +81,28 @@ def _read_metadata(path: Path) -> dict[str, Any]:
     return as_object(read_json(path, METADATA_BYTES, lenient=True), path)
 
 
-def file_digests(files: Iterable[Path]) -> list[str]:
+def shard_index(folder: Path) -> dict[str, Path]:
+    """The file of each tensor, if the weights are sharded."""
+    index = read_optional_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    return {tensor: folder / name for tensor, name in index.items()}
+
+
+def safetensors_files(folder: Path) -> list[Path]:
+    return sorted(set(shard_index(folder).values()) or folder.glob("model*.safetensors"))
+
+
+def weights_digest(folder: Path, config: dict[str, Any], is_dummy: bool) -> str:
+    """The same under every engine, so that one engine can continue another's answer."""
+    others = (
+        file for suffix in ("safetensors", "bin", "gguf") for file in folder.glob(f"*.{suffix}")
+    )
+    files = [file for file in safetensors_files(folder) if file.exists()] or sorted(others)
+    return digest_of(
+        "dummy" if is_dummy else _file_digests(files), json.dumps(config, sort_keys=True)
+    )
+
+
+def _file_digests(files: Iterable[Path]) -> list[str]:
     """SHA-256 of each file. The Hub's cache names a large file by it, which saves reading it."""
     digests = []
     for file in files:

@@ -221,4 +221,6 @@ class Dispatcher:
         self.metrics.requests.labels(result).inc()
         failed = ending.HasField("failed") and outcome is not _CANCELLED
         request.span.end(result if failed else "", request_id=request.name, outcome=result)
-        log.info("request ended", request_id=request.name, outcome=result, **request.span.log_fields)
+        log.info(
+            "request ended", request_id=request.name, outcome=result, **request.span.log_fields
+        )

@@ -1,29 +1,32 @@
 """Choosing an engine. Its options are validated at once, and it is imported only to be loaded."""
 
-import asyncio
-import concurrent.futures
 import functools
 import importlib
 import importlib.util
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from types import ModuleType
-from typing import Any
 
 from tokenway.chat_template import read_template_option
 from tokenway.config.engine_options import EngineOptions
 from tokenway.config.sidecar import Layer, ResolvedOptions, resolve_options
 from tokenway.errors import ConfigError
+from tokenway_worker.adapters.arguments import Arguments
 from tokenway_worker.engine import Engine
+from tokenway_worker.loading_thread import on_daemon_thread
 
 _INSTALL = {
     "native": ("torch", "pip install 'tokenway[worker]'"),
     "vllm": ("vllm", "pip install vllm tokenway, in an environment of its own (see --python)"),
-    "sglang": ("sglang", "pip install sglang tokenway, in an environment of its own (see --python)"),
+    "sglang": (
+        "sglang",
+        "pip install sglang tokenway, in an environment of its own (see --python)",
+    ),
 }
 
 
-def engine_loader(engine: str, model: str, layers: Sequence[Layer]) -> Callable[[], Awaitable[Engine]]:
+def engine_loader(
+    engine: str, model: str, layers: Sequence[Layer]
+) -> Callable[[], Awaitable[Engine]]:
     if engine != "native":
         arguments = check_adapter_arguments(engine, layers)
         return functools.partial(_adapter(engine).load, model, arguments)
@@ -40,11 +43,11 @@ def engine_loader(engine: str, model: str, layers: Sequence[Layer]) -> Callable[
 
 def check_native_options(layers: Sequence[Layer]) -> ResolvedOptions:
     resolved = resolve_options(layers)
-    check_named_files(resolved.options)
+    _check_named_files(resolved.options)
     return resolved
 
 
-def check_named_files(options: EngineOptions) -> None:
+def _check_named_files(options: EngineOptions) -> None:
     from tokenway_worker.text_assets import read_generation_config
 
     if options.chat_template:
@@ -53,25 +56,11 @@ def check_named_files(options: EngineOptions) -> None:
         read_generation_config(options.generation_config)
 
 
-def check_adapter_arguments(engine: str, layers: Sequence[Layer]) -> Any:
-    """Returns the adapter's `Arguments`."""
+def check_adapter_arguments(engine: str, layers: Sequence[Layer]) -> Arguments:
     _require(engine)
-    return _adapter(engine).check_arguments(layers)
-
-
-async def on_daemon_thread(work: Callable[[], Any]) -> Any:
-    """Unlike the loop's own threads, it does not hold up a process that is asked to stop."""
-    result: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-    def run() -> None:
-        result.set_running_or_notify_cancel()
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="loader", daemon=True).start()
-    return await asyncio.wrap_future(result)
+    arguments: Arguments = _adapter(engine).check_arguments(layers)
+    _check_named_files(arguments.shared)
+    return arguments
 
 
 def _adapter(engine: str) -> ModuleType:
@@ -82,4 +71,6 @@ def _require(engine: str, *more_packages: str) -> None:
     package, command = _INSTALL[engine]
     for name in (package, *more_packages):
         if importlib.util.find_spec(name) is None:
-            raise ConfigError(f"the {engine} engine needs {name}, which is not installed: {command}")
+            raise ConfigError(
+                f"the {engine} engine needs {name}, which is not installed: {command}"
+            )

@@ -20,12 +20,18 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     """Listens while the engine loads, for the sake of probes, and refuses routers until then."""
 
-    dispatcher: Dispatcher | None = None
+    def __init__(self) -> None:
+        self.dispatcher: Dispatcher | None = None
+        self._readers: set[asyncio.Task[None]] = set()
 
     async def Run(self, _commands: object, context: Context) -> None:
         dispatcher = await self._loaded(context)
         router = dispatcher.connect()
-        reader = asyncio.create_task(_read_commands(dispatcher, router, context))
+        # Never cancelled: its pending read ends with the call, and grpc.aio would leak it.
+        self._readers.add(
+            reader := asyncio.create_task(_read_commands(dispatcher, router, context))
+        )
+        reader.add_done_callback(self._readers.discard)
         try:
             is_last = False
             while not is_last:
@@ -39,8 +45,6 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             pass  # The router has gone.
         finally:
             dispatcher.disconnect(router)
-            # The pending read ends with the call; grpc.aio leaks one that is cancelled.
-            context.add_done_callback(lambda _: reader)
 
     async def DownloadAssets(
         self, request: link.DownloadAssetsRequest, context: Context

@@ -84,7 +84,9 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    async def ListWorkers(self, _request: object, _context: Context) -> fleet_pb2.ListWorkersResponse:
+    async def ListWorkers(
+        self, _request: object, _context: Context
+    ) -> fleet_pb2.ListWorkersResponse:
         return fleet_pb2.ListWorkersResponse(workers=self._router.pool.describe())
 
 
@@ -99,7 +101,9 @@ class KeyCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         if not details.method.startswith("/grpc.health.v1.Health/"):
             try:
-                self._router.authenticate(dict(details.invocation_metadata).get("authorization", ""))
+                self._router.authenticate(
+                    dict(details.invocation_metadata).get("authorization", "")
+                )
             except TokenwayError as error:
                 refusal = error
 

@@ -28,7 +28,9 @@ class Pool:
         self._addresses: dict[str, set[str]] = {}
         self._texts: weakref.WeakValueDictionary[str, ModelText] = weakref.WeakValueDictionary()
         self._latest_texts: dict[str, ModelText] = {}  # Spares a restarted worker the download.
-        self._text_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._text_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
         self._watchers: list[asyncio.Task[None]] = []
         for entry in settings.workers:
             if discovery.dns_name(entry):

@@ -35,7 +35,9 @@ class Routing:
         return worker, prefill
 
 
-def _soonest_first_token(workers: Sequence[WorkerView], job: link.Job) -> tuple[WorkerView, Prefill]:
+def _soonest_first_token(
+    workers: Sequence[WorkerView], job: link.Job
+) -> tuple[WorkerView, Prefill]:
     tokens = [*job.prompt_ids, *job.generated_ids]
     hashes: dict[int, list[bytes]] = {0: []}
     options = []

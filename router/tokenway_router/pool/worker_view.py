@@ -126,7 +126,9 @@ class WorkerView:
         for ending in message.endings:
             if listener := self._forget(ending.id):
                 failed = ending.HasField("failed")
-                listener.on_ending(TokenwayError.from_proto(ending.failed) if failed else ending.reason)
+                listener.on_ending(
+                    TokenwayError.from_proto(ending.failed) if failed else ending.reason
+                )
         if began_draining:
             self._on_change()
 

@@ -52,7 +52,9 @@ class ChatTemplates:
             )
         source = self._sources[name]
         # The turn after a forced call repeats the tools, and only asks for the answer.
-        must_choose = chat.tool_choice.mode == pb.TOOL_MODE_UNSPECIFIED and chat.messages[-1].role != "tool"
+        must_choose = (
+            chat.tool_choice.mode == pb.TOOL_MODE_UNSPECIFIED and chat.messages[-1].role != "tool"
+        )
         if chat.tools and must_choose and "tools" not in source:
             raise invalid(
                 "tools: this model's chat template does not show tools to the model; force a call "

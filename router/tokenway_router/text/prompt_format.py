@@ -26,7 +26,9 @@ def render_prompt_format(style: PromptFormat, chat: pb.Chat) -> str:
         parts.append(style.system.format(instruction=clean(system_text)))
     for message in chat.messages:
         if message.role == "user":
-            parts.append(style.user.format(instruction=clean(message.content), system=for_first_user))
+            parts.append(
+                style.user.format(instruction=clean(message.content), system=for_first_user)
+            )
             for_first_user = ""
         elif message.role == "assistant":
             parts.append(style.assistant.format(instruction=clean(message.content)))

@@ -17,8 +17,8 @@ _SEPARATOR = re.compile(r"[\s;]*")
 
 
 def forcing_grammar(tools: Sequence[pb.Tool]) -> str:
-    """One call, as bare JSON. Each schema is a document of its own, so its `$ref`s still resolve."""
-    rules = []
+    """One call, as bare JSON. Each schema stays its own document, so its `$ref`s resolve."""
+    rules: list[str] = []
     for tool in tools:
         schema = parse_json(tool.parameters_json or "{}") or _NO_ARGUMENTS
         opening = json.dumps(f'{{"name": "{tool.name}", "arguments": ')
@@ -65,7 +65,7 @@ class ToolCallParser:
         if self._state == "json":
             self._held.append(text)
             return self._take_held("", "") if final else ("", [])
-        shown, calls = "", []
+        shown, calls = "", list[pb.ToolCall]()
         rest: str | None = text
         while rest is not None and not self.is_complete:
             if self._state == "tag":

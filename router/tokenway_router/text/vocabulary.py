@@ -40,7 +40,9 @@ class Vocabulary:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch call releases the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
         return list(encoding.ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:

@@ -88,7 +88,9 @@ class _Loader(FieldReader):
                 elif isinstance(item.value, dict):
                     self._add_mapping(item)
                 else:
-                    raise ConfigError(f"{item.place}: must be a mapping or a path, not {quoted(item.value)}")
+                    raise ConfigError(
+                        f"{item.place}: must be a mapping or a path, not {quoted(item.value)}"
+                    )
             except ConfigError as error:
                 self.problems += error.problems
 
@@ -171,12 +173,14 @@ class _Loader(FieldReader):
     def _set_http_options(self, node: Node) -> None:
         ray = ("request_timeout_s", "keep_alive_timeout_s", "location")
         rules = self.ray_only_rules(*ray) | dict.fromkeys(HttpOptions.model_fields, "")
-        self.read(node, rules | {"root_path": lambda path: path.value and self.refuse(path)})
+        self.read(node, rules | {"root_path": self.refuse})
         given = {key: child.value for key, child in node.items() if key in HttpOptions.model_fields}
         try:
             options = HttpOptions(**given)
         except ValidationError as error:
-            problems = (f"{node[e['loc'][0]].place}: {explain(HttpOptions, e)}" for e in error.errors())
+            problems = (
+                f"{node[e['loc'][0]].place}: {explain(HttpOptions, e)}" for e in error.errors()
+            )
             raise ConfigError(*problems) from None
         if self.loaded.http_options not in (options, HttpOptions()):
             raise ConfigError(f"{node.place}: contradicts the http_options of another file")

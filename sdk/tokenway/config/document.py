@@ -104,7 +104,9 @@ class _YamlReader:
             cause = ", ".join(str(part) for part in (error.context, error.problem) if part)
             if "\\t" in cause:
                 cause = "YAML allows no tab here; use spaces"
-            place = f"{self._name}:{mark.line + 1}: column {mark.column + 1}" if mark else self._name
+            place = (
+                f"{self._name}:{mark.line + 1}: column {mark.column + 1}" if mark else self._name
+            )
             raise ConfigError(f"{place}: invalid YAML: {cause}") from None
         except (YAMLError, RecursionError, ValueError, AssertionError) as error:
             raise ConfigError(f"{self._name}: invalid YAML: {str(error).splitlines()[0]}") from None
@@ -137,7 +139,7 @@ class _YamlReader:
 
     def _mapping(self, node: Any, path: KeyPath, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
-        sources = []
+        sources: list[Any] = []
         for key, value in node.value:
             if key.tag == f"{_CORE}merge":
                 sources += value.value if isinstance(value, nodes.SequenceNode) else [value]

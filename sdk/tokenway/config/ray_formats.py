@@ -19,7 +19,8 @@ _RENAMED_SCALING = {
     "upscale_smoothing_factor": "upscaling_factor",
     "downscale_smoothing_factor": "downscaling_factor",
 }
-_RAY_DEPLOYMENT_FIELDS = """name user_config graceful_shutdown_wait_loop_s graceful_shutdown_timeout_s
+_RAY_DEPLOYMENT_FIELDS = """name user_config
+graceful_shutdown_wait_loop_s graceful_shutdown_timeout_s
 health_check_period_s health_check_timeout_s placement_group_bundles placement_group_strategy
 max_replicas_per_node logging_config request_router_config max_constructor_retry_count""".split()
 
@@ -55,7 +56,7 @@ class FieldReader:
         return dict.fromkeys(names, self.ray_only)
 
     def refuse(self, node: Node) -> None:
-        if node.value not in ({}, [], False):
+        if node.value not in ({}, [], False, ""):
             raise ConfigError(f"{node.place}: is not supported")
 
 
@@ -107,7 +108,9 @@ class RayModelReader(FieldReader):
     def _name_and_source(self, node: Node, source_key: str) -> None:
         source = node[source_key] if node[source_key].value is not None else node["model_id"]
         if isinstance(source.value, dict) or "://" in str(source.value):
-            raise ConfigError(f"{source.place}: a bucket is not supported; name a folder or Hub model")
+            raise ConfigError(
+                f"{source.place}: a bucket is not supported; name a folder or Hub model"
+            )
         self._draft.set("name", node["model_id"])
         self._draft.set("model", source)
 
@@ -163,7 +166,9 @@ class RayModelReader(FieldReader):
 
         self._fields(
             node,
-            **dict.fromkeys(("max_concurrent_queries", "max_ongoing_requests"), "max_ongoing_requests"),
+            **dict.fromkeys(
+                ("max_concurrent_queries", "max_ongoing_requests"), "max_ongoing_requests"
+            ),
             max_queued_requests=queue_limit,
             num_replicas=_read_elsewhere,
             autoscaling_config=self._autoscaling_config,

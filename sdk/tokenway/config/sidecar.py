@@ -73,7 +73,8 @@ def merge_layers(
         for setting in layer:
             name, value = rename(option_name(setting.key), setting.value)
             if name in seen and values[name] != value:
-                problems.append(f"{setting.place}: contradicts {seen[name].key_path or seen[name].key}, the same option")
+                earlier = seen[name].key_path or seen[name].key
+                problems.append(f"{setting.place}: contradicts {earlier}, the same option")
             values[name] = value
             sources[name] = seen[name] = setting
     return values, sources

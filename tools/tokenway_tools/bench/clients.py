@@ -66,7 +66,9 @@ class GrpcClient:
 
     async def send(self, prompt: Prompt, options: dict[str, Any], into: Measurement) -> None:
         try:
-            async with self._client.stream(prompt.content, max_tokens=prompt.output_tokens, **options) as stream:
+            async with self._client.stream(
+                prompt.content, max_tokens=prompt.output_tokens, **options
+            ) as stream:
                 async for delta in stream:
                     into.arrivals.append(time.perf_counter())
                     into.texts.append(delta.text)
@@ -85,7 +87,9 @@ class OpenAiClient:
         self._is_chat = args.backend == "openai-chat"
         key, tls = flags.api_key(args, "OPENAI_API_KEY"), flags.client_tls(args)
         local = f"{'https' if tls else 'http'}://{join_address(args.host, args.port or 8000)}"
-        self._base = (args.base_url or local).rstrip("/").removesuffix("" if args.endpoint else "/v1")
+        self._base = (
+            (args.base_url or local).rstrip("/").removesuffix("" if args.endpoint else "/v1")
+        )
         self._url = self._base + (args.endpoint or f"/v1{'/chat' * self._is_chat}/completions")
         context = ssl.create_default_context(cafile=tls.ca if tls else None)
         if tls and tls.cert:
@@ -113,13 +117,17 @@ class OpenAiClient:
         else:
             body["prompt"], body["max_tokens"] = prompt.content, prompt.output_tokens
         try:
-            async with self._session.post(self._url, json=body, server_hostname=self._server_name) as reply:
+            async with self._session.post(
+                self._url, json=body, server_hostname=self._server_name
+            ) as reply:
                 if reply.status != 200:
                     detail = (await reply.content.read(300)).decode(errors="replace")
                     raise Failure(f"http_{reply.status}", detail)
                 await _read_events(reply.content, into)
         except (aiohttp.ClientError, OSError) as error:
-            raise Failure("no_end" if into.arrivals else "connection", type(error).__name__) from None
+            raise Failure(
+                "no_end" if into.arrivals else "connection", type(error).__name__
+            ) from None
 
     async def close(self) -> None:
         await self._session.close()
@@ -151,17 +159,25 @@ def _note_event(event: dict[str, Any], now: float, into: Measurement) -> bool:
         raise Failure("error_event", event["error"])
     choice = (event.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
-    text = choice.get("text") or delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")
+    text = (
+        choice.get("text")
+        or delta.get("content")
+        or delta.get("reasoning")
+        or delta.get("reasoning_content")
+    )
     ids, has_ended = choice.get("token_ids"), bool(choice.get("finish_reason"))
     # A token may have no text yet. But a chunk may also only announce the role, or the end.
-    is_announcement = has_ended and into.arrivals or "role" in delta and not has_ended
+    is_announcement = (has_ended and into.arrivals) or ("role" in delta and not has_ended)
     if text or ids or delta.get("tool_calls") or (choice and not is_announcement):
         into.arrivals.append(now)
         into.texts.append("" + (text or ""))
     if ids:
         into.output_tokens = (into.output_tokens or 0) + len(ids)
     if usage := event.get("usage"):
-        into.prompt_tokens, into.output_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+        into.prompt_tokens, into.output_tokens = (
+            int(usage["prompt_tokens"]),
+            int(usage["completion_tokens"]),
+        )
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         into.cached_tokens = None if cached is None else int(cached)
     return has_ended

@@ -20,7 +20,9 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(f"{baseline.name} and {other.name} have no figure in common")
     if args.fail_on_regression is not None and not others:
         raise ConfigError("--fail-on-regression needs a baseline and at least one more file")
-    names = [name for name in baseline.figures if any(r.figures.get(name) is not None for r in results)]
+    names = [
+        name for name in baseline.figures if any(r.figures.get(name) is not None for r in results)
+    ]
     notes = [*_differences(results), *(caveat for result in results for caveat in result.caveats)]
     if args.html:
         result_file.check_output(args.html)
@@ -30,7 +32,11 @@ def run(args: argparse.Namespace) -> None:
     for note in notes:
         print(f"Note: {note}")
     if args.fail_on_regression is not None:
-        worse = [line for other in others for line in _regressions(baseline, other, args.fail_on_regression)]
+        worse = [
+            line
+            for other in others
+            for line in _regressions(baseline, other, args.fail_on_regression)
+        ]
         if worse:
             raise ServiceError(f"worse than the baseline: {'; '.join(worse)}")
 
@@ -42,7 +48,9 @@ def _regressions(baseline: StoredResult, other: StoredResult, percent: float) ->
         if before is None or name not in other.figures:
             continue
         after, slack = other.figures[name], 0 if name == "failed" else before * percent / 100
-        if after is None or (after < before - slack if higher_is_better(name) else after > before + slack):
+        if after is None or (
+            after < before - slack if higher_is_better(name) else after > before + slack
+        ):
             yield f"{name} in {other.name}"
 
 

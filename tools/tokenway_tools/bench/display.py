@@ -41,8 +41,12 @@ def print_serving(result: Result) -> None:
             (*(figure(point[key]) for key in _SWEEP), "best" if index == result["best"] else "")
             for index, point in enumerate(result["sweep"])
         ]
-        print_table(("Concurrency", "Rate", "Output tokens/s", "Within the goal", "Failed", ""), rows)
-    print_table(("Total", "Value"), [(label, figure(result[key])) for key, label in _TOTALS.items()])
+        print_table(
+            ("Concurrency", "Rate", "Output tokens/s", "Within the goal", "Failed", ""), rows
+        )
+    print_table(
+        ("Total", "Value"), [(label, figure(result[key])) for key, label in _TOTALS.items()]
+    )
     kinds = dict.fromkeys(key.partition("_")[0] for key in result if key.endswith("_ms"))
     latencies = [
         (label, *(figure(result.get(f"{kind}_{name}_ms")) for kind in kinds))

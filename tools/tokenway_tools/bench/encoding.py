@@ -41,7 +41,9 @@ def _convert(value: Any, parents: tuple[int, ...]) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, enum.Enum):
-        return _plain(value.value, parents) if isinstance(value.value, str) else _plain(value.name, ())
+        return (
+            _plain(value.value, parents) if isinstance(value.value, str) else _plain(value.name, ())
+        )
     if isinstance(value, str):
         return printable(value)
     if isinstance(value, os.PathLike):

@@ -16,7 +16,8 @@ _PAGE = jinja2.Environment(autoescape=True, trim_blocks=True).from_string("""<!d
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Benchmark comparison</title>
 <style>
-body { font: 15px/1.5 sans-serif; color: #222; max-width: 1160px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 sans-serif; color: #222; max-width: 1160px; margin: 2em auto }
+body { padding: 0 1em }
 table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { padding: .25em .9em; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
 th:first-child, .runs td { text-align: left }
@@ -26,7 +27,8 @@ svg { margin: 0 20px 16px 0; max-width: 100%; vertical-align: top }
 <h1>Benchmark comparison</h1>
 <table class="runs">
 {% for result in results %}
-<tr><th><span style="color: {{ colour(loop.index0) }}">■</span> {{ loop.index }}</th><td>{{ result.name }}</td>
+<tr><th><span style="color: {{ colour(loop.index0) }}">■</span> {{ loop.index }}</th>
+<td>{{ result.name }}</td>
 <td>{{ result.content.get("model_id", "") }}</td><td>{{ result.content.get("date", "") }}</td></tr>
 {% endfor %}
 </table>
@@ -39,7 +41,8 @@ svg { margin: 0 20px 16px 0; max-width: 100%; vertical-align: top }
 <table>
 <tr><th>Figure</th>{% for result in results %}<th>{{ loop.index }}</th>{% endfor %}</tr>
 {% for name in names %}
-<tr><th>{{ name }}</th>{% for each in results %}<td>{{ ratio_text(each, results[0], name) }}</td>{% endfor %}</tr>
+<tr><th>{{ name }}</th>
+{% for each in results %}<td>{{ ratio_text(each, results[0], name) }}</td>{% endfor %}</tr>
 {% endfor %}
 </table>
 </html>
@@ -49,10 +52,16 @@ svg { margin: 0 20px 16px 0; max-width: 100%; vertical-align: top }
 def ratio_text(result: StoredResult, baseline: StoredResult, name: str) -> str:
     value, base = result.figures.get(name), baseline.figures.get(name)
     shown = figure(round(value) if name == "failed" and value is not None else value)
-    return shown if result is baseline or value is None or not base else f"{shown} ({value / base:.2f}x)"
+    return (
+        shown
+        if result is baseline or value is None or not base
+        else f"{shown} ({value / base:.2f}x)"
+    )
 
 
-def render_report(results: Sequence[StoredResult], names: Sequence[str], notes: Sequence[str]) -> str:
+def render_report(
+    results: Sequence[StoredResult], names: Sequence[str], notes: Sequence[str]
+) -> str:
     charts = [
         plots.bar_chart(
             f"{name} ({'higher' if higher_is_better(name) else 'lower'} is better)",
@@ -63,13 +72,19 @@ def render_report(results: Sequence[StoredResult], names: Sequence[str], notes: 
     ]
     for key in ("median_ttft_ms", "median_tpot_ms"):
         if any(lines := [_sweep_line(result, key) for result in results]):
-            charts.append(plots.line_chart("Sweep: latency against throughput", ("output tokens/s", key), lines))
+            charts.append(
+                plots.line_chart(
+                    "Sweep: latency against throughput", ("output tokens/s", key), lines
+                )
+            )
     shown = {"results": results, "names": names, "notes": notes, "charts": charts}
     return printable(_PAGE.render(**shown, colour=plots.colour, ratio_text=ratio_text))
 
 
 def _sweep_line(result: StoredResult, key: str) -> list[tuple[float, float]]:
     sweep = result.content.get("sweep")
-    points = [point for point in sweep if isinstance(point, dict)] if isinstance(sweep, list) else []
+    points = (
+        [point for point in sweep if isinstance(point, dict)] if isinstance(sweep, list) else []
+    )
     pairs = [(number(point.get("output_throughput")), number(point.get(key))) for point in points]
     return [(x, y) for x, y in pairs if x is not None and y is not None]

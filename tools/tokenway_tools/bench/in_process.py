@@ -51,7 +51,9 @@ class Runner:
             raise ConfigError(error.message) from None
         return job
 
-    async def run(self, jobs: Sequence[link.Job], on_done: Callable[[], None] = lambda: None) -> None:
+    async def run(
+        self, jobs: Sequence[link.Job], on_done: Callable[[], None] = lambda: None
+    ) -> None:
         running, tokens = {next(self._ids): job for job in jobs}, Counter[int]()
         for request_id, job in running.items():
             await self._engine.start(request_id, job)
@@ -77,16 +79,24 @@ def run_latency(args: argparse.Namespace) -> None:
         vocabulary = range(runner.description.vocab_size)
         with progress_bar(rounds, args.disable_tqdm) as advance:
             for index in range(rounds):
-                prompts = (generator.choices(vocabulary, k=args.input_len) for _ in range(args.batch_size))
-                jobs = [runner.job(ids, args.output_len, args.seed + n) for n, ids in enumerate(prompts)]
+                prompts = (
+                    generator.choices(vocabulary, k=args.input_len) for _ in range(args.batch_size)
+                )
+                jobs = [
+                    runner.job(ids, args.output_len, args.seed + n) for n, ids in enumerate(prompts)
+                ]
                 began = time.perf_counter()
                 await runner.run(jobs)
                 if index >= args.num_iters_warmup:
                     latencies.append(time.perf_counter() - began)
                 advance()
 
-    _, about = _with_engine(args, [[Setting("enable_prefix_caching", False, "bench latency")]], measure)
-    ranks = {rank: percentile(sorted(latencies), rank) if latencies else None for rank in _PERCENTILES}
+    _, about = _with_engine(
+        args, [[Setting("enable_prefix_caching", False, "bench latency")]], measure
+    )
+    ranks = {
+        rank: percentile(sorted(latencies), rank) if latencies else None for rank in _PERCENTILES
+    }
     mean = sum(latencies) / len(latencies) if latencies else None
     result = {"avg_latency": mean, "latencies": latencies, "percentiles": ranks}
     shown = {"Mean latency (s)": mean} | {f"p{rank} (s)": value for rank, value in ranks.items()}
@@ -99,8 +109,14 @@ def run_throughput(args: argparse.Namespace) -> None:
     async def measure(runner: Runner) -> None:
         tokenizer = Tokenizer.from_str(runner.assets.tokenizer_json)
         jobs = []
-        for index, prompt in enumerate(Dataset(args, tokenizer, as_text=False).draw(args.num_prompts)):
-            ids = tokenizer.encode(prompt.content).ids if isinstance(prompt.content, str) else prompt.content
+        for index, prompt in enumerate(
+            Dataset(args, tokenizer, as_text=False).draw(args.num_prompts)
+        ):
+            ids = (
+                tokenizer.encode(prompt.content).ids
+                if isinstance(prompt.content, str)
+                else prompt.content
+            )
             jobs.append(runner.job(ids, prompt.output_tokens, args.seed + index))
         with progress_bar(len(jobs), args.disable_tqdm) as advance:
             began = time.perf_counter()
@@ -112,8 +128,14 @@ def run_throughput(args: argparse.Namespace) -> None:
     runner, about = _with_engine(args, [], measure)
     elapsed, tokens = times[0] if times else None, runner.prompt_tokens + runner.output_tokens
     counts = {"requests": runner.completed, "tokens": tokens, "output_tokens": runner.output_tokens}
-    rates = {f"{name}_per_second": count / elapsed if elapsed else None for name, count in counts.items()}
-    result = {"elapsed_time": elapsed, "num_requests": runner.completed, "total_num_tokens": tokens} | rates
+    rates = {
+        f"{name}_per_second": count / elapsed if elapsed else None for name, count in counts.items()
+    }
+    result = {
+        "elapsed_time": elapsed,
+        "num_requests": runner.completed,
+        "total_num_tokens": tokens,
+    } | rates
     shown = {key.replace("_", " ").capitalize(): value for key, value in result.items()}
     _finish(args, result | about, {name: [rate] for name, rate in rates.items()}, shown)
 
@@ -125,7 +147,11 @@ def _with_engine(
     if args.output_json:
         result_file.check_output(args.output_json)
     load = engine_loader(engine_name, args.model, layers)
-    options = check_native_options(layers).options.model_dump() if engine_name == "native" else merge_layers(layers, [])[0]
+    options = (
+        check_native_options(layers).options.model_dump()
+        if engine_name == "native"
+        else merge_layers(layers, [])[0]
+    )
     configure_logging("bench", "warning")
 
     async def load_and_measure() -> tuple[Runner, bool]:
@@ -155,7 +181,11 @@ def _with_engine(
 def _finish(args: argparse.Namespace, result: Result, metrics: Result, shown: Result) -> None:
     if args.output_json:
         result_file.save(args.output_json, result, args, metrics)
-    print_table(("Figure", "Value"), [(name, figure(value)) for name, value in shown.items()], result["engine"])
+    print_table(
+        ("Figure", "Value"),
+        [(name, figure(value)) for name, value in shown.items()],
+        result["engine"],
+    )
     if result["partial"]:
         raise KeyboardInterrupt
     if result["failed"]:

@@ -91,7 +91,11 @@ async def offer(
         await scheduling
     busy, lag = (time.thread_time() - cpu_before) / run.duration, percentile(sorted(lags), 99)
     if (busy > _BUSY_SHARE and run.duration > 4 * _NOTICEABLE_SECONDS) or lag > _NOTICEABLE_SECONDS:
-        run.client_limits.append(f"its CPU: {busy:.0%} busy, and up to {1000 * lag:.0f} ms late to read")
+        run.client_limits.append(
+            f"its CPU: {busy:.0%} busy, and up to {1000 * lag:.0f} ms late to read"
+        )
     if math.isfinite(shape.rate) and max(slot_waits) > _NOTICEABLE_SECONDS:
-        run.client_limits.append(f"--max-concurrency: it held requests back up to {max(slot_waits):.2f} s")
+        run.client_limits.append(
+            f"--max-concurrency: it held requests back up to {max(slot_waits):.2f} s"
+        )
     return run

@@ -49,7 +49,9 @@ def write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def save(path: Path, result: dict[str, Any], args: argparse.Namespace, metrics: Mapping[str, Any]) -> None:
+def save(
+    path: Path, result: dict[str, Any], args: argparse.Namespace, metrics: Mapping[str, Any]
+) -> None:
     """`metrics` are the lists of values for PyTorch's benchmark database."""
     arguments = redacted({key: value for key, value in vars(args).items() if key != "run"})
     about = {"format_version": FORMAT_VERSION, "machine": describe_machine(), "args": arguments}
@@ -59,7 +61,11 @@ def save(path: Path, result: dict[str, Any], args: argparse.Namespace, metrics: 
             {
                 "benchmark": {"name": "Tokenway benchmark", "extra_info": {"args": arguments}},
                 "model": {"name": args.model},
-                "metric": {"name": name, "benchmark_values": values, "extra_info": _scalars(result)},
+                "metric": {
+                    "name": name,
+                    "benchmark_values": values,
+                    "extra_info": _scalars(result),
+                },
             }
             for name, values in metrics.items()
         ]
@@ -79,7 +85,10 @@ def timestamp() -> str:
 
 
 def describe_machine() -> dict[str, Any]:
-    cpu, versions = platform.processor() or platform.machine(), {"python": platform.python_version()}
+    cpu, versions = (
+        platform.processor() or platform.machine(),
+        {"python": platform.python_version()},
+    )
     with contextlib.suppress(OSError):
         named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         cpu = named[1] if named else cpu

@@ -27,7 +27,9 @@ from tokenway_worker import checkpoint
 from tokenway_worker.text_assets import read_tokenizer
 
 _DATABASE_METRICS = [
-    f"{kind}_{name}_ms" for name in ("ttft", "tpot", "itl") for kind in ("median", "mean", "std", "p99")
+    f"{kind}_{name}_ms"
+    for name in ("ttft", "tpot", "itl")
+    for kind in ("median", "mean", "std", "p99")
 ]
 
 
@@ -67,7 +69,9 @@ async def _measure(args: argparse.Namespace) -> tuple[Result, Path | None]:
 
 
 class _Session:
-    def __init__(self, args: argparse.Namespace, client: BenchClient, dataset: Dataset, stop: asyncio.Event) -> None:
+    def __init__(
+        self, args: argparse.Namespace, client: BenchClient, dataset: Dataset, stop: asyncio.Event
+    ) -> None:
         self._args, self._client, self._dataset, self._stop = args, client, dataset, stop
         self._shape = Shape(args.request_rate, args.burstiness, args.max_concurrency, args.timeout)
         sampling = {name: getattr(args, name) for name in ("temperature", "top_p", "top_k")}
@@ -81,8 +85,12 @@ class _Session:
     async def measure_all(self) -> Result:
         args, shape = self._args, self._shape
         if args.num_warmups:
-            await self._offer(self._dataset.draw(args.num_warmups), dataclasses.replace(shape, rate=float("inf")))
-        shapes = [dataclasses.replace(shape, concurrency=each) for each in args.sweep_concurrency or ()]
+            await self._offer(
+                self._dataset.draw(args.num_warmups), dataclasses.replace(shape, rate=float("inf"))
+            )
+        shapes = [
+            dataclasses.replace(shape, concurrency=each) for each in args.sweep_concurrency or ()
+        ]
         shapes += [dataclasses.replace(shape, rate=each) for each in args.sweep_rate or ()]
         if not shapes:
             return await self._measure_point(shape)
@@ -95,18 +103,28 @@ class _Session:
             if not (point["failed"] or point["partial"])
             and (not args.goodput or point["goodput_share"] >= args.sweep_attainment)
         ]
-        best = max(within, key=lambda n: points[n]["output_throughput"] or points[n]["request_throughput"], default=None)
+        best = max(
+            within,
+            key=lambda n: points[n]["output_throughput"] or points[n]["request_throughput"],
+            default=None,
+        )
         return points[best or 0] | {"sweep": points, "best": best, "partial": self._stop.is_set()}
 
     async def _measure_point(self, shape: Shape) -> Result:
         prompts = self._dataset.draw(self._args.num_prompts)
         loaded = await self._offer(prompts, shape)
         result = summarize(loaded, shape, self._args)
-        result["first_failure"] = next((m.detail for m in loaded.measurements if m and m.failure), None)
+        result["first_failure"] = next(
+            (m.detail for m in loaded.measurements if m and m.failure), None
+        )
         if (count := self._args.check_determinism) and not self._stop.is_set():
             alone = await self._offer(prompts[:count], Shape(concurrency=1, timeout=shape.timeout))
             pairs = zip(loaded.measurements, alone.measurements, strict=False)
-            equal = [_answer(a) == _answer(b) for a, b in pairs if a and b and not (a.failure or b.failure)]
+            equal = [
+                _answer(a) == _answer(b)
+                for a, b in pairs
+                if a and b and not (a.failure or b.failure)
+            ]
             result["determinism"] = {"checked": len(equal), "equal": sum(equal)}
         return result
 
@@ -129,14 +147,17 @@ def _result_path(args: argparse.Namespace) -> Path | None:
         return None
     cap = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
     model = args.model.rstrip("/").rpartition("/")[2]
-    usual = f"{args.label or args.backend}-{args.request_rate}qps{cap}-{model}-{result_file.timestamp()}.json"
+    kind = f"{args.label or args.backend}-{args.request_rate}qps{cap}"
+    usual = f"{kind}-{model}-{result_file.timestamp()}.json"
     return Path(args.result_dir or "", args.result_filename or re.sub(r"[^\w.+-]", "_", usual))
 
 
 def _find_tokenizer(args: argparse.Namespace) -> Tokenizer | None:
     source = args.tokenizer or args.model
     # A bare name is a server's own, and no use to ask the Hub about.
-    if args.dataset_name == "custom" or not (args.tokenizer or "/" in source or Path(source).is_dir()):
+    if args.dataset_name == "custom" or not (
+        args.tokenizer or "/" in source or Path(source).is_dir()
+    ):
         return None
     try:
         return read_tokenizer(checkpoint.locate(source, ["tokenizer.json"]) / "tokenizer.json")[1]

@@ -10,7 +10,9 @@ def percentile(ordered: Sequence[float], rank: float) -> float:
     return below + (above - below) * (position % 1)
 
 
-def describe(name: str, seconds: Iterable[float], ranks: Sequence[float]) -> dict[str, float | None]:
+def describe(
+    name: str, seconds: Iterable[float], ranks: Sequence[float]
+) -> dict[str, float | None]:
     """In milliseconds. With no sample, each figure is None."""
     keys = [f"{kind}_{name}_ms" for kind in ("mean", "median", "std", *(f"p{r:g}" for r in ranks))]
     if not (values := sorted(1000 * each for each in seconds)):

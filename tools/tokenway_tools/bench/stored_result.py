@@ -24,7 +24,11 @@ class StoredResult:
     @property
     def caveats(self) -> list[str]:
         flagged = {"partial": "was interrupted", "client_limited": "was limited by its client"}
-        return [f"{self.name} {words}" for key, words in flagged.items() if self.content.get(key) is True]
+        return [
+            f"{self.name} {words}"
+            for key, words in flagged.items()
+            if self.content.get(key) is True
+        ]
 
 
 def higher_is_better(figure: str) -> bool:
@@ -33,13 +37,23 @@ def higher_is_better(figure: str) -> bool:
 
 def read_result(path: Path) -> StoredResult:
     name, content = printable(path), read_json(path, _RESULT_BYTES, lenient=True)
-    content = _from_database_records(content, name) if isinstance(content, list) else as_object(content, path)
+    content = (
+        _from_database_records(content, name)
+        if isinstance(content, list)
+        else as_object(content, path)
+    )
     if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ConfigError(f"{name}: has format version {quoted(version)}; this release reads {FORMAT_VERSION}")
+        raise ConfigError(
+            f"{name}: has format version {quoted(version)}; this release reads {FORMAT_VERSION}"
+        )
     figures = {}
     for key, value in content.items():
         if _RATES.fullmatch(key) or _TIMES.fullmatch(key):
-            if value is not None and type(value) not in (int, float) and value not in ("inf", "-inf"):
+            if (
+                value is not None
+                and type(value) not in (int, float)
+                and value not in ("inf", "-inf")
+            ):
                 raise ConfigError(f"{name}: {key} must be a number, not {quoted(value)}")
             figures[key] = number(value)
     if not figures.keys() - {"failed"}:
@@ -62,5 +76,7 @@ def _from_database_records(records: list[Any], name: str) -> dict[str, Any]:
             if len(values := metric["benchmark_values"]) == 1:
                 content[str(metric["name"])] = values[0]
     except (TypeError, KeyError, ValueError, AttributeError):
-        raise ConfigError(f"{name}: a list must hold records of PyTorch's benchmark database") from None
+        raise ConfigError(
+            f"{name}: a list must hold records of PyTorch's benchmark database"
+        ) from None
     return content

@@ -50,7 +50,9 @@ def summarize(run: Run, shape: Shape, args: argparse.Namespace) -> Result:
     samples = {name: [_latencies(each)[name] for each in good] for name in ("ttft", "tpot", "e2el")}
     samples["itl"] = [gap for each in good for gap in _gaps(each)]
     for name in args.percentile_metrics:
-        result |= describe(name, (s for s in samples[name] if s is not None), args.metric_percentiles)
+        result |= describe(
+            name, (s for s in samples[name] if s is not None), args.metric_percentiles
+        )
     if math.isfinite(shape.rate):
         # What a user who arrived on schedule would have seen, any wait in this client included.
         for name, which in (("scheduled_ttft", 0), ("scheduled_e2el", -1)):

@@ -15,20 +15,26 @@ LATENCIES = ("ttft", "tpot", "itl", "e2el")
 
 
 def add_bench_commands(commands: Any, command: Callable[..., argparse.ArgumentParser]) -> None:
-    kinds = commands.add_parser("bench", help="Measure speed.").add_subparsers(required=True, metavar="KIND")
+    kinds = commands.add_parser("bench", help="Measure speed.").add_subparsers(
+        required=True, metavar="KIND"
+    )
     serve = command("serve", "bench.serving:run", "Measure a running server.", kinds)
     _add_target_flags(serve)
     _add_load_flags(serve)
     _add_result_flags(serve)
 
-    latency = command("latency", "bench.in_process:run_latency", "Time one batch in process.", kinds)
+    latency = command(
+        "latency", "bench.in_process:run_latency", "Time one batch in process.", kinds
+    )
     latency.add_argument("--input-len", type=COUNT, default=32)
     latency.add_argument("--output-len", type=COUNT, default=128)
     latency.add_argument("--batch-size", type=COUNT, default=8)
     latency.add_argument("--num-iters", type=COUNT, default=30)
     latency.add_argument("--num-iters-warmup", type=ZERO_OR_MORE, default=10)
     latency.add_argument("--seed", type=ZERO_OR_MORE, default=0)
-    throughput = command("throughput", "bench.in_process:run_throughput", "Time a data set in process.", kinds)
+    throughput = command(
+        "throughput", "bench.in_process:run_throughput", "Time a data set in process.", kinds
+    )
     throughput.add_argument("--backend", choices=["vllm"], help="for scripts; --engine chooses")
     for parser in (serve, throughput):
         _add_data_flags(parser)
@@ -39,8 +45,12 @@ def add_bench_commands(commands: Any, command: Callable[..., argparse.ArgumentPa
     for parser in (serve, latency, throughput):
         parser.add_argument("--disable-tqdm", action="store_true", help="show no progress bar")
 
-    compare = command("compare", "bench.compare:run", "Compare result files, ours or vLLM's.", kinds)
-    compare.add_argument("files", nargs="+", type=Path, metavar="FILE", help="the baseline comes first")
+    compare = command(
+        "compare", "bench.compare:run", "Compare result files, ours or vLLM's.", kinds
+    )
+    compare.add_argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="the baseline comes first"
+    )
     compare.add_argument("--html", type=Path, metavar="FILE", help="write a report with plots")
     compare.add_argument(
         "--fail-on-regression",
@@ -54,7 +64,9 @@ def add_bench_commands(commands: Any, command: Callable[..., argparse.ArgumentPa
 
 def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
-    group.add_argument("--backend", choices=("openai", "openai-chat", "vllm", "grpc"), default="openai")
+    group.add_argument(
+        "--backend", choices=("openai", "openai-chat", "vllm", "grpc"), default="openai"
+    )
     group.add_argument("--base-url", help="in place of --host and --port")
     group.add_argument("--host", default="127.0.0.1")
     group.add_argument("--port", type=flags.PORT, help="default: 8000, or 50051 for grpc")
@@ -62,14 +74,18 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--model", help="default: the first that the server lists")
     group.add_argument("--served-model-name", help="the name to ask for, if it is not --model")
     group.add_argument("--tokenizer", help="folder or Hub model; default: --model")
-    group.add_argument("--trust-remote-code", action="store_true", help="a permission; never needed")
+    group.add_argument(
+        "--trust-remote-code", action="store_true", help="a permission; never needed"
+    )
     flags.add_credential_flags(parser)
 
 
 def _add_load_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("load")
     group.add_argument("--request-rate", type=_RATE, default=math.inf, help="a second (inf)")
-    group.add_argument("--burstiness", type=_RATE, default=1.0, help="1 is Poisson; less is burstier")
+    group.add_argument(
+        "--burstiness", type=_RATE, default=1.0, help="1 is Poisson; less is burstier"
+    )
     group.add_argument("--max-concurrency", type=COUNT)
     group.add_argument("--num-warmups", type=ZERO_OR_MORE, default=0)
     group.add_argument("--timeout", type=_RATE, default=600.0, help="seconds for a request (600)")
@@ -99,7 +115,9 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data")
-    group.add_argument("--dataset-name", choices=("random", "sharegpt", "custom", "prefix_repetition"))
+    group.add_argument(
+        "--dataset-name", choices=("random", "sharegpt", "custom", "prefix_repetition")
+    )
     group.add_argument("--dataset-path", "--dataset", type=Path, metavar="FILE")
     group.add_argument("--num-prompts", type=COUNT, default=1000)
     group.add_argument("--seed", type=ZERO_OR_MORE, default=0)
@@ -115,7 +133,9 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
         "prefix-repetition-num-prefixes": 10,
         "prefix-repetition-output-len": 128,
     }.items():
-        group.add_argument(f"--{name}", type=COUNT, default=default, metavar="N", help=f"({default})")
+        group.add_argument(
+            f"--{name}", type=COUNT, default=default, metavar="N", help=f"({default})"
+        )
     group.add_argument("--random-prefix-len", type=ZERO_OR_MORE, default=0, metavar="N")
     group.add_argument("--random-range-ratio", type=number(float, 0, 0.99), default=0.0)
     group.add_argument(

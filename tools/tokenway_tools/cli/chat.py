@@ -29,11 +29,15 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("give a prompt, as an argument or on standard input")
 
 
-async def print_answer(client: AsyncClient, messages: list[Message], options: GenerateOptions) -> str:
+async def print_answer(
+    client: AsyncClient, messages: list[Message], options: GenerateOptions
+) -> str:
     async with client.stream(messages, **options) as stream:
         async for delta in stream:
             for text, file in ((delta.reasoning, sys.stderr), (delta.text, sys.stdout)):
-                print(_CONTROL.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
+                print(
+                    _CONTROL.sub("", text) if file.isatty() else text, end="", file=file, flush=True
+                )
     print()
     return stream.answer.text
 

@@ -92,7 +92,9 @@ def _adapter_rows(plan: ModelPlan) -> list[tuple[str, ...]]:
     inactive = check_adapter_arguments(plan.config.engine, plan.layers).inactive
     values, sources = merge_layers(plan.layers, [])
     notes = {name: f"inactive: {why}" for name, why in inactive.items()}
-    return [(n, _shown(n, value), sources[n].origin, notes.get(n, "")) for n, value in values.items()]
+    return [
+        (n, _shown(n, value), sources[n].origin, notes.get(n, "")) for n, value in values.items()
+    ]
 
 
 def _deployment_rows(model: LoadedModel, plan: ModelPlan) -> list[tuple[str, ...]]:
@@ -101,12 +103,16 @@ def _deployment_rows(model: LoadedModel, plan: ModelPlan) -> list[tuple[str, ...
     effective["env"] = dict.fromkeys(plan.config.env, HIDDEN)
     rows: list[tuple[str, ...]] = []
     for name, value in effective.items():
-        origin = model.place.partition(": ")[0] if name in model.config.model_fields_set else "default"
+        origin = (
+            model.place.partition(": ")[0] if name in model.config.model_fields_set else "default"
+        )
         if name in ("engine", "python", "replicas", "autoscaling") and value != in_file[name]:
             origin = FLAGS
         if isinstance(value, dict):
             given = {key: each for key, each in value.items() if each is not None}
-            rows += [(f"{name}.{key}", _shown(key, each), origin, "") for key, each in given.items()]
+            rows += [
+                (f"{name}.{key}", _shown(key, each), origin, "") for key, each in given.items()
+            ]
         elif value not in (None, []):
             rows.append((name, _shown(name, value), origin, ""))
     return rows
@@ -125,4 +131,6 @@ def _check_in_own_environment(plan: ModelPlan) -> None:
         except OSError as error:
             raise ConfigError(f"cannot run {printable(command[0])}: {error.strerror}") from None
     if status:
-        raise ConfigError(f"the arguments were not accepted by {plan.config.engine} in {command[0]}")
+        raise ConfigError(
+            f"the arguments were not accepted by {plan.config.engine} in {command[0]}"
+        )

@@ -32,22 +32,35 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     schemas["tensor_parallel_size"] = {"type": "integer", "description": "vLLM and SGLang only."}
     for name, schema in schemas.items():
         flag, kind = f"--{name.replace('_', '-')}", schema.get("type", "object")
-        shared = {"dest": _PREFIX + name, "help": schema["description"].replace("`", "")}
+        shared: dict[str, Any] = {
+            "dest": _PREFIX + name,
+            "help": schema["description"].replace("`", ""),
+        }
         if kind == "boolean":
-            group.add_argument(flag, nargs="?", const=True, type=_json_value, metavar="BOOL", **shared)
-            negation = {"action": "store_const", "const": False, "help": argparse.SUPPRESS}
+            group.add_argument(
+                flag, nargs="?", const=True, type=_json_value, metavar="BOOL", **shared
+            )
+            negation: dict[str, Any] = {
+                "action": "store_const",
+                "const": False,
+                "help": argparse.SUPPRESS,
+            }
             group.add_argument(f"--no-{flag[2:]}", **(shared | negation))
         elif name == "served_model_name":
             group.add_argument(flag, nargs="+", metavar="NAME", **shared)
         else:
             metavar = "|".join(map(str, schema.get("enum", []))) or kind.upper()
             parse = str if kind == "string" else _json_value
-            group.add_argument(flag, type=parse, metavar=metavar.replace("OBJECT", "JSON"), **shared)
+            group.add_argument(
+                flag, type=parse, metavar=metavar.replace("OBJECT", "JSON"), **shared
+            )
 
 
 def command_line_layers(args: argparse.Namespace) -> list[Layer]:
     if args.layers:
-        return [[Setting(**each) for each in layer] for layer in json.loads(args.layers.read_text())]
+        return [
+            [Setting(**each) for each in layer] for layer in json.loads(args.layers.read_text())
+        ]
     flags = [
         Setting(name.removeprefix(_PREFIX), value, FLAGS)
         for name, value in vars(args).items()

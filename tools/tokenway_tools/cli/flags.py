@@ -14,7 +14,9 @@ from tokenway.server_tls import ServerTls
 from tokenway.transport import ClientTls
 
 
-def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], Any]:
+def number(
+    kind: type[int] | type[float], low: float, high: float = math.inf
+) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
             if low <= (value := kind(text)) <= high:
@@ -74,21 +76,30 @@ ROUTER = (
         setting="routing",
     ),
     Flag("max-requests", "most requests held at once (4096)", COUNT, "N", setting="max_requests"),
-    Flag("max-crashes", "workers that may die under a request (2)", COUNT, "N", setting="max_crashes"),
+    Flag(
+        "max-crashes", "workers that may die under a request (2)", COUNT, "N", setting="max_crashes"
+    ),
     _seconds("worker-wait", "worker_wait_seconds", "how long a request waits for a worker (30)"),
     _seconds("cold-start-wait", "cold_start_seconds", "the same, for a declared model (600)"),
     _seconds("worker-silence", "worker_silence_seconds", "silence that loses a worker (5)", 1),
-    _seconds("slow-reader-timeout", "slow_reader_seconds", "how long a client may not read (60)", 1),
+    _seconds(
+        "slow-reader-timeout", "slow_reader_seconds", "how long a client may not read (60)", 1
+    ),
     _seconds("heartbeat-interval", "heartbeat_seconds", "quiet before a heartbeat (10)", 0.25),
     _seconds(
-        "max-connection-age", "max_connection_age_seconds", "ask gRPC clients to reconnect (never)", 0.1
+        "max-connection-age",
+        "max_connection_age_seconds",
+        "ask gRPC clients to reconnect (never)",
+        0.1,
     ),
 )
 WORKER = (
     Flag("max-queued-requests", "most that wait (4 times max_num_seqs)", ZERO_OR_MORE, "N"),
     Flag("max-queued-tokens", "most prompt tokens that wait (524288)", COUNT, "N"),
     Flag("max-queue-time", "longest wait in the queue (60)", SECONDS, "SECONDS"),
-    _seconds("stall-timeout", "stall_seconds", "exit if the engine takes this long a step (120)", 1),
+    _seconds(
+        "stall-timeout", "stall_seconds", "exit if the engine takes this long a step (120)", 1
+    ),
 )
 
 
@@ -96,7 +107,11 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Sequence[Flag]
     group = parser.add_argument_group(title)
     for flag in flags:
         group.add_argument(
-            f"--{flag.name}", help=flag.help, type=flag.type, metavar=flag.metavar, choices=flag.choices
+            f"--{flag.name}",
+            help=flag.help,
+            type=flag.type,
+            metavar=flag.metavar,
+            choices=flag.choices,
         )
 
 

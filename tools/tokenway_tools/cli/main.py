@@ -48,10 +48,14 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tokenway", description="Serves language models.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("tokenway"))
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("tokenway")
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: str, summary: str, under: Any = commands) -> argparse.ArgumentParser:
+    def command(
+        name: str, run: str, summary: str, under: Any = commands
+    ) -> argparse.ArgumentParser:
         added: argparse.ArgumentParser = under.add_parser(
             name, help=summary, description=summary, allow_abbrev=False
         )
@@ -125,7 +129,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--replicas", type=flags.number(int, 1, 1024), metavar="N", help="workers (1)")
+    parser.add_argument(
+        "--replicas", type=flags.number(int, 1, 1024), metavar="N", help="workers (1)"
+    )
     parser.add_argument("--prompt", metavar="TEXT", help="stream the answer to this, and exit")
     parser.add_argument("--python", metavar="PATH", help="interpreter of the engine's environment")
     flags.add_flags(parser, "router", (flags.HOST, *flags.ROUTER, *flags.PROCESS, *flags.TLS))

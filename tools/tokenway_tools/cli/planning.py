@@ -32,14 +32,16 @@ def single_model(model: str) -> LoadedDeployment:
 
 def plan_models(loaded: LoadedDeployment, args: argparse.Namespace) -> list[ModelPlan]:
     """Validates native options. Another engine's can only be checked in its own environment."""
-    above, plans, problems = command_line_layers(args), [], []
+    above, plans, problems = command_line_layers(args), [], list[str]()
     overrides = {name: getattr(args, name, None) for name in ("engine", "python", "replicas")}
     overrides = {name: value for name, value in overrides.items() if value is not None}
     if "replicas" in overrides:
         overrides["autoscaling"] = None
     for model in loaded.models:
         try:
-            plans.append(_plan(model.config.model_copy(update=overrides), [model.layer, *above], model.place))
+            plans.append(
+                _plan(model.config.model_copy(update=overrides), [model.layer, *above], model.place)
+            )
         except ConfigError as error:
             problems += error.problems
     if len({plan.name for plan in plans}) < len(plans):

@@ -33,7 +33,9 @@ def run(args: argparse.Namespace) -> None:
     manifests = [*workloads.router_objects(target, plans), policies.network_policy(target)]
     for plan in plans:
         if template := plan.config.engine_args.get("chat_template"):
-            plan.config.engine_args["chat_template"] = read_template_option(template)  # Not its path.
+            plan.config.engine_args["chat_template"] = read_template_option(
+                template
+            )  # Not its path.
         manifests += workloads.worker_objects(target, plan)
         if plan.config.scaling.min_replicas < plan.config.scaling.max_replicas:
             manifests.append(policies.scaled_object(target, plan))
@@ -45,8 +47,10 @@ def run(args: argparse.Namespace) -> None:
     # Kubernetes reads YAML 1.1, where `on` and `no` are booleans unless they are quoted.
     yaml.representer.add_representer(str, _quoted_if_ambiguous)
     yaml.default_flow_style, yaml.width = False, 1000
-    yaml.sort_base_mapping_type_on_output = yaml.representer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.dump_all(json.loads(json.dumps(manifests)), sys.stdout)  # Copies, so that there are no aliases.
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump_all(
+        json.loads(json.dumps(manifests)), sys.stdout
+    )  # Copies, so that there are no aliases.
 
 
 def _quoted_if_ambiguous(representer: Any, text: str) -> Any:

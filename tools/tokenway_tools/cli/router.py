@@ -5,12 +5,13 @@ import asyncio
 import gc
 import json
 import os
+from typing import Any
 
 import uvloop
 
 from tokenway.config.deployment_files import LoadedDeployment, load_deployment
-from tokenway.logs import configure_logging
 from tokenway.lifecycle import termination_event
+from tokenway.logs import configure_logging
 from tokenway.v1 import fleet_pb2
 from tokenway_router.app import RouterServer
 from tokenway_router.pool.discovery import dns_name
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     for entry in args.worker:
         dns_name(entry)  # Refuses a malformed one.
     in_file = {"host": loaded.http_options.host, "http_port": loaded.http_options.port}
-    chosen = {name: value for name, value in in_file.items() if value is not None}
+    chosen: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None}
     chosen |= flags.settings_from(args, (flags.HOST, *flags.ROUTER, *flags.PROCESS))
     settings = RouterSettings(
         workers=args.worker or ["127.0.0.1:50061"],

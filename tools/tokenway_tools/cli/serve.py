@@ -12,8 +12,8 @@ import structlog
 from tokenway import AsyncClient
 from tokenway.config.deployment_files import LoadedDeployment, Source, load_deployment
 from tokenway.errors import ConfigError
-from tokenway.logs import configure_logging
 from tokenway.lifecycle import first_of, termination_event
+from tokenway.logs import configure_logging
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.chat import print_answer
 from tokenway_tools.cli.check import check_before_start
@@ -55,11 +55,15 @@ def _serve(loaded: LoadedDeployment, args: argparse.Namespace) -> None:
     asyncio.run(_supervise(supervisor, plans, args))
 
 
-async def _supervise(supervisor: Supervisor, plans: Sequence[ModelPlan], args: argparse.Namespace) -> None:
+async def _supervise(
+    supervisor: Supervisor, plans: Sequence[ModelPlan], args: argparse.Namespace
+) -> None:
     async def serve() -> None:
         await supervisor.wait_until_ready()
         report = supervisor.report
-        log.info("serving", models=[plan.name for plan in plans], grpc=report.grpc, http=report.http)
+        log.info(
+            "serving", models=[plan.name for plan in plans], grpc=report.grpc, http=report.http
+        )
         if args.prompt is not None:
             await first_of(supervisor.keep_running(), _answer(report, plans[0].name, args.prompt))
         else:
@@ -88,7 +92,11 @@ def _dialable(address: str) -> str:
 
 
 def _welcome(report: RouterReport, plans: Sequence[ModelPlan], args: argparse.Namespace) -> str:
-    program = [sys.argv[0]] if sys.argv[0].endswith("tokenway") else [sys.executable, "-m", "tokenway_tools"]
+    program = (
+        [sys.argv[0]]
+        if sys.argv[0].endswith("tokenway")
+        else [sys.executable, "-m", "tokenway_tools"]
+    )
     if shutil.which("tokenway") == program[0]:
         program = ["tokenway"]
     command = [*program, "chat", "What is the capital of France?"]

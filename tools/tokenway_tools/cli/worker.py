@@ -4,8 +4,8 @@ import argparse
 
 import uvloop
 
-from tokenway.logs import configure_logging
 from tokenway.lifecycle import termination_event
+from tokenway.logs import configure_logging
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.cli.lifeline import die_with_supervisor

@@ -12,7 +12,7 @@ from tokenway.errors import ConfigError, printable
 
 
 class Child:
-    """It leads its own process group, so Ctrl-C reaches only the supervisor, which sets the order."""
+    """It leads its own process group, so that Ctrl-C reaches only the supervisor."""
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process

@@ -9,7 +9,13 @@ from tokenway.config.deployment import ModelConfig
 from tokenway.config.deployment_files import FORMAT_VERSION
 from tokenway.config.sidecar import Layer
 
-_ROUTER_FIELDS = {"prompt_format", "stop", "sampling", "max_ongoing_requests", "max_queued_requests"}
+_ROUTER_FIELDS = {
+    "prompt_format",
+    "stop",
+    "sampling",
+    "max_ongoing_requests",
+    "max_queued_requests",
+}
 
 
 @dataclass(frozen=True)

@@ -55,11 +55,21 @@ class Replicas:
     """Each of the `max_replicas` has a fixed Unix socket, which the router knows from its start."""
 
     def __init__(
-        self, plan: ModelPlan, hardware: Hardware, folder: Path, flags: Sequence[str], patience: float
+        self,
+        plan: ModelPlan,
+        hardware: Hardware,
+        folder: Path,
+        flags: Sequence[str],
+        patience: float,
     ) -> None:
         self.plan, scaling = plan, plan.config.scaling
         self.addresses = [f"unix:{folder}/{slot}.sock" for slot in range(scaling.max_replicas)]
-        self._hardware, self._folder, self._flags, self._patience = hardware, folder, flags, patience
+        self._hardware, self._folder, self._flags, self._patience = (
+            hardware,
+            folder,
+            flags,
+            patience,
+        )
         self._autoscaler = Autoscaler(scaling) if plan.config.autoscaling else None
         self._target = scaling.initial
         self._running: dict[str, _Replica] = {}

@@ -57,7 +57,9 @@ class Supervisor:
     async def __aenter__(self) -> Self:
         usual = tempfile.gettempdir()
         is_usable = len(usual) <= _LONGEST_SOCKET_FOLDER and usual.isascii() and "%" not in usual
-        self._folder = tempfile.TemporaryDirectory(prefix="tokenway-", dir=usual if is_usable else "/tmp")
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="tokenway-", dir=usual if is_usable else "/tmp"
+        )
         for index, plan in enumerate(self._plans):
             (folder := Path(self._folder.name, str(index))).mkdir()
             self._models.append(
@@ -96,7 +98,9 @@ class Supervisor:
         ):
             if cause := self._hardware.shortfall(counts):
                 raise ConfigError(cause)
-        if cause := self._hardware.shortfall([(p, scaling.max_replicas) for p, scaling in scalings]):
+        if cause := self._hardware.shortfall(
+            [(p, scaling.max_replicas) for p, scaling in scalings]
+        ):
             log.warning("max_replicas cannot be reached on this machine", cause=cause)
 
     async def _reconcile(self) -> None:

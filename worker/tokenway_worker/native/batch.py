@@ -1,5 +1,6 @@
 """A planned step, as the flat arrays that backends take."""
 
+import itertools
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 
@@ -72,7 +73,7 @@ class Batch:
         bounds = self.row_starts.tolist()
         starts = [
             row
-            for start, end in zip(bounds, bounds[1:], strict=False)
+            for start, end in itertools.pairwise(bounds)
             for row in range(start, end, rows_per_tile)
         ]
         return np.array([*starts, len(self)], np.int32)

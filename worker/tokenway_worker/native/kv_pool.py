@@ -28,7 +28,9 @@ def prepare_pool(backend: Backend, model: Transformer, options: EngineOptions, d
     pool_bytes = options.kv_cache_memory_bytes or default_bytes
     blocks = options.num_gpu_blocks_override or pool_bytes // layout.block_bytes
     if blocks < 1:
-        name = "kv_cache_memory_bytes" if options.kv_cache_memory_bytes else "gpu_memory_utilization"
+        name = (
+            "kv_cache_memory_bytes" if options.kv_cache_memory_bytes else "gpu_memory_utilization"
+        )
         raise ConfigError(f"{name} leaves no room for one KV block of {layout.block_bytes} bytes")
     if blocks * layout.block_bytes > most_bytes:
         raise ConfigError(

@@ -58,8 +58,11 @@ def load_engine(model: str, resolved: ResolvedOptions) -> NativeEngine:
         checkpoint.locate(model, checkpoint.WEIGHT_FILES, options.revision, options.download_dir)
     with ThreadPoolExecutor(1) as beside:
         grammars = beside.submit(_grammar_compiler, assets, vocab_size)
-        stepper, digests = load_stepper(folder, layout, options, device)
-    description = _describe(stepper, digests, options)
+        digest = beside.submit(
+            checkpoint.weights_digest, folder, config, options.load_format == "dummy"
+        )
+        stepper = _load_stepper(folder, layout, options, device)
+    description = _describe(stepper, digest.result(), options)
     description.model_names.extend(map(printable, options.served_model_name or [model]))
     if grammars.result():
         description.features.extend([link.FEATURE_CONSTRAINT, link.FEATURE_CONSTRAINT_RESUME])
@@ -67,10 +70,8 @@ def load_engine(model: str, resolved: ResolvedOptions) -> NativeEngine:
     return NativeEngine(stepper, description, assets, grammars.result())
 
 
-def load_stepper(
-    folder: Path, layout: Layout, options: EngineOptions, device: str
-) -> tuple[Stepper, list[str]]:
-    """A warmed-up stepper, and the digests of its weights."""
+def _load_stepper(folder: Path, layout: Layout, options: EngineOptions, device: str) -> Stepper:
+    overlap = device == "cuda"
     threads = options.num_threads or machine.core_count()
     torch.set_num_threads(threads)
     make_backend, device = _backend_factory(options, device, threads)
@@ -96,8 +97,7 @@ def load_stepper(
         options.enable_chunked_prefill,
         options.enable_prefix_caching,
     )
-    overlap = options.device_given(device == "cuda") == "cuda"
-    return Stepper(Scheduler(BlockPool(blocks), limits), backend, overlap), weights.digests()
+    return Stepper(Scheduler(BlockPool(blocks), limits), backend, overlap)
 
 
 def _layout(config: dict[str, Any], options: EngineOptions, device: str) -> Layout:
@@ -153,7 +153,7 @@ def _backend_factory(
     return lambda layout: CudaBackend(layout, **settings), "cpu" if is_interpreted() else device
 
 
-def _describe(stepper: Stepper, digests: list[str], options: EngineOptions) -> link.Description:
+def _describe(stepper: Stepper, weights_digest: str, options: EngineOptions) -> link.Description:
     layout, arithmetic = stepper.backend.layout, stepper.backend.arithmetic()
     pool_tokens = stepper.scheduler.pool.size * layout.block_size
     if pool_tokens < layout.max_length:
@@ -162,7 +162,6 @@ def _describe(stepper: Stepper, digests: list[str], options: EngineOptions) -> l
             pool_tokens=pool_tokens,
             max_model_len=layout.max_length,
         )
-    weights_digest = checkpoint.digest_of(digests, layout.architecture)
     dtype = str(layout.dtype).removeprefix("torch.")
     release = importlib.metadata.version("tokenway")
     features = [link.FEATURE_PROMPT_LOGPROBS, link.FEATURE_LOGIT_BIAS, link.FEATURE_MIN_P]

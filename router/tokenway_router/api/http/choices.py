@@ -73,7 +73,9 @@ class CompletionChoice:
             self._add(logprobs, entry.chosen.token, entry.chosen.logprob, top)
         return {"text": text, "logprobs": logprobs}
 
-    def _add(self, logprobs: dict[str, list[Any]], token: bytes, value: object, top: object) -> None:
+    def _add(
+        self, logprobs: dict[str, list[Any]], token: bytes, value: object, top: object
+    ) -> None:
         row = (_spelling(token), value, top, self._offset)
         for column, cell in zip(logprobs.values(), row, strict=True):
             column.append(cell)

@@ -114,7 +114,9 @@ class Reply:
     def _render(self, part: _Part, is_chunk: bool) -> JsonObject:
         deltas, part.deltas = part.deltas, []
         choice = {"index": part.index, **part.choice.render(deltas, is_chunk)}
-        choice["finish_reason"] = finish_reason_name(part.finished.reason) if part.finished else None
+        choice["finish_reason"] = (
+            finish_reason_name(part.finished.reason) if part.finished else None
+        )
         if self._body.return_token_ids:
             choice["token_ids"] = [token for delta in deltas for token in delta.token_ids]
         return choice
@@ -140,5 +142,9 @@ def _event(payload: JsonObject) -> str:
     # Some clients split lines at these too, and JSON does not escape them.
     text = _encode(payload)
     if not text.isascii():
-        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+        text = (
+            text.replace("\x85", "\\u0085")
+            .replace("\u2028", "\\u2028")
+            .replace("\u2029", "\\u2029")
+        )
     return f"data: {text}\n\n"

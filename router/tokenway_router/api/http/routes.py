@@ -84,7 +84,9 @@ class _Routes:
         return await self._generate(request, body, requests, lambda *_: ChatChoice(body.logprobs))
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        body, requests = await _read(request, bodies.CompletionBody, translation.completion_requests)
+        body, requests = await _read(
+            request, bodies.CompletionBody, translation.completion_requests
+        )
 
         def new_choice(index: int, generation: Generation) -> Choice:
             return CompletionChoice(body, body.prompt[index // body.n], generation)

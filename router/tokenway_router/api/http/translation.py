@@ -17,7 +17,9 @@ _TOOL_MODES = {"none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 def chat_requests(body: bodies.ChatBody) -> list[pb.GenerateRequest]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs needs logprobs to be true")
-    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    max_tokens = (
+        body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    )
     request = _request(body, max_tokens, body.top_logprobs if body.logprobs else None)
     request.chat.CopyFrom(_chat(body))
     return _choices(body, [request])
@@ -43,7 +45,8 @@ def tokenize_request(body: bodies.TokenizeBody) -> pb.TokenizeRequest:
     if (body.prompt is None) == (not body.messages):
         raise invalid("give either prompt or messages")
     source: dict[str, Any] = {"chat": _chat(body)} if body.messages else {"prompt": body.prompt}
-    return pb.TokenizeRequest(model=body.model, add_special_tokens=body.add_special_tokens, **source)
+    source["add_special_tokens"] = body.add_special_tokens
+    return pb.TokenizeRequest(model=body.model, **source)
 
 
 def choice_seed(seed: int, choice: int) -> int:
@@ -52,7 +55,9 @@ def choice_seed(seed: int, choice: int) -> int:
     return int.from_bytes(digest[:8], "little") >> 11 if choice else seed
 
 
-def _request(body: bodies.Generating, max_tokens: int | None, top: int | None) -> pb.GenerateRequest:
+def _request(
+    body: bodies.Generating, max_tokens: int | None, top: int | None
+) -> pb.GenerateRequest:
     return pb.GenerateRequest(
         model=body.model,
         priority=body.priority,
@@ -72,11 +77,15 @@ def _request(body: bodies.Generating, max_tokens: int | None, top: int | None) -
     )
 
 
-def _choices(body: bodies.Generating, prompts: list[pb.GenerateRequest]) -> list[pb.GenerateRequest]:
+def _choices(
+    body: bodies.Generating, prompts: list[pb.GenerateRequest]
+) -> list[pb.GenerateRequest]:
     if len(prompts) * body.n > bodies.MAX_CHOICES:
         raise invalid(f"n times the number of prompts must not exceed {bodies.MAX_CHOICES}")
     if body.n > 1 and body.n * sum(p.ByteSize() for p in prompts) > 4 * limits.MESSAGE_BYTES:
-        raise invalid(f"n times the request's size must not exceed {4 * limits.MESSAGE_BYTES} bytes")
+        raise invalid(
+            f"n times the request's size must not exceed {4 * limits.MESSAGE_BYTES} bytes"
+        )
     requests = []
     for prompt in prompts:
         for choice in range(body.n):
@@ -101,13 +110,17 @@ def _constraint(body: bodies.Generating) -> pb.Constraint | None:
     ]
     given = [(kind, value) for kind, value in given if value is not None]
     if len(given) > 1:
-        raise invalid("response_format, structured_outputs and guided_* may set only one constraint")
+        raise invalid(
+            "response_format, structured_outputs and guided_* may set only one constraint"
+        )
     if not given:
         return None
     kind, value = given[0]
     if kind == "choice":
         value = pb.Choice(options=value)
-    return pb.Constraint(**{kind: _json(value) if isinstance(value, dict) else value})
+    elif isinstance(value, dict):
+        value = _json(value)
+    return pb.Constraint(**{kind: value})
 
 
 def _chat(body: bodies.Conversation) -> pb.Chat:
@@ -118,7 +131,9 @@ def _chat(body: bodies.Conversation) -> pb.Chat:
     )
     for function in (tool.function for tool in body.tools):
         parameters = "" if function.parameters is None else _json(function.parameters)
-        chat.tools.add(name=function.name, description=function.description, parameters_json=parameters)
+        chat.tools.add(
+            name=function.name, description=function.description, parameters_json=parameters
+        )
     chat.tool_choice.single_call = not body.parallel_tool_calls
     if isinstance(body.tool_choice, str):
         chat.tool_choice.mode = _TOOL_MODES.get(body.tool_choice, pb.TOOL_MODE_UNSPECIFIED)

@@ -10,7 +10,7 @@ Manifest = dict[str, Any]
 GRPC_PORT, HTTP_PORT, WORKER_PORT, METRICS_PORT = 50051, 8000, 50061, 9090
 DRAIN_SECONDS = 30
 ENDPOINT_SECONDS = 5
-"""How long a router goes on serving after its deletion, until every node has stopped routing to it."""
+"""How long a deleted router goes on serving, until no node routes to it."""
 PROXY_DRAIN_SECONDS = ENDPOINT_SECONDS + DRAIN_SECONDS + 10
 GRACE_SECONDS = PROXY_DRAIN_SECONDS + 15
 CONFIG_FOLDER = "/etc/tokenway"
@@ -31,7 +31,7 @@ class Target:
         return f"{self.name}-router"
 
     def worker_name(self, model: str) -> str:
-        """A DNS label. The digest keeps names apart that differ only in what a label cannot hold."""
+        """A DNS label. The digest keeps names apart that would make the same label."""
         label = re.sub("[^a-z0-9]+", "-", model.lower().rpartition("/")[2])[:30].strip("-")
         if label != model or label == "router":
             label = f"{label}-{digest(model)[:6]}".strip("-")

@@ -23,7 +23,9 @@ def network_policy(target: Target) -> Manifest:
             {"ports": [{"port": port} for port in scraped]},
         ],
     }
-    return target.manifest("networking.k8s.io/v1", "NetworkPolicy", f"{target.name}-workers", spec=spec)
+    return target.manifest(
+        "networking.k8s.io/v1", "NetworkPolicy", f"{target.name}-workers", spec=spec
+    )
 
 
 def scaled_object(target: Target, plan: ModelPlan) -> Manifest:
@@ -73,9 +75,13 @@ def istio_objects(target: Target, plans: Sequence[ModelPlan]) -> list[Manifest]:
     strict = {"selector": {"matchLabels": target.labels()}, "mtls": {"mode": "STRICT"}}
     return [
         target.manifest("security.istio.io/v1", "PeerAuthentication", target.name, spec=strict),
-        target.manifest(networking, "VirtualService", router, spec={"hosts": [router], "http": routes}),
+        target.manifest(
+            networking, "VirtualService", router, spec={"hosts": [router], "http": routes}
+        ),
         *(
-            target.manifest(networking, "DestinationRule", host, spec={"host": host, "trafficPolicy": policy})
+            target.manifest(
+                networking, "DestinationRule", host, spec={"host": host, "trafficPolicy": policy}
+            )
             for host, policy in policies.items()
         ),
     ]

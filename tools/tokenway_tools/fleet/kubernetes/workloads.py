@@ -45,12 +45,18 @@ def router_objects(target: Target, plans: Sequence[ModelPlan]) -> list[Manifest]
 def worker_objects(target: Target, plan: ModelPlan) -> list[Manifest]:
     config, name = plan.config, target.worker_name(plan.name)
     if "hf_token" in map(option_name, config.engine_args):
-        raise ConfigError(f"{plan.name}: hf_token would land in a ConfigMap; use the Secret instead")
+        raise ConfigError(
+            f"{plan.name}: hf_token would land in a ConfigMap; use the Secret instead"
+        )
     resources: Manifest = {"requests": {"cpu": f"{round(1000 * (config.resources.cpus or 1))}m"}}
     pod: Manifest = {}
-    if gpus := plan.gpus(machine_has_some=plan.device == "cuda" or bool(config.resources.accelerator)):
+    if gpus := plan.gpus(
+        machine_has_some=plan.device == "cuda" or bool(config.resources.accelerator)
+    ):
         resources["limits"] = {"nvidia.com/gpu": gpus}
-        pod["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+        pod["tolerations"] = [
+            {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+        ]
         pod |= _node_affinity(config.resources.accelerator)
     elif config.resources.cpus:
         # A worker sizes its threads by the limit; without one it would take every core of the node.
@@ -58,7 +64,9 @@ def worker_objects(target: Target, plan: ModelPlan) -> list[Manifest]:
     secret = {"name": f"{target.name}-huggingface", "key": "token", "optional": True}
     container = {
         "image": target.image,
-        "command": [config.python, "-m", "tokenway_tools", "worker"] if config.python else ["tokenway", "worker"],
+        "command": [config.python, "-m", "tokenway_tools", "worker"]
+        if config.python
+        else ["tokenway", "worker"],
         "args": [
             literal(config.model),
             f"--engine={config.engine}",
@@ -68,7 +76,11 @@ def worker_objects(target: Target, plan: ModelPlan) -> list[Manifest]:
         ],
         "env": [
             {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret}},
-            *({"name": k, "value": literal(v)} for k, v in config.env.items() if k not in TOKEN_VARIABLES),
+            *(
+                {"name": k, "value": literal(v)}
+                for k, v in config.env.items()
+                if k not in TOKEN_VARIABLES
+            ),
         ],
         "resources": resources,
     }
@@ -77,14 +89,20 @@ def worker_objects(target: Target, plan: ModelPlan) -> list[Manifest]:
     scaling = config.scaling
     # An autoscaled Deployment that named a count would be reset to it by each `kubectl apply`.
     is_fixed = scaling.min_replicas == scaling.max_replicas
-    return _workload(target, name, "worker", container, ports, files, pod, scaling.initial if is_fixed else None)
+    return _workload(
+        target, name, "worker", container, ports, files, pod, scaling.initial if is_fixed else None
+    )
 
 
 def _node_affinity(accelerator: str | None) -> Manifest:
     if not accelerator:
         return {}
     products = _GPU_PRODUCTS.get(accelerator.upper().replace("_", "-"), [accelerator])
-    term = {"matchExpressions": [{"key": "nvidia.com/gpu.product", "operator": "In", "values": products}]}
+    term = {
+        "matchExpressions": [
+            {"key": "nvidia.com/gpu.product", "operator": "In", "values": products}
+        ]
+    }
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
     return {"affinity": {"nodeAffinity": required}}
 
@@ -129,9 +147,13 @@ def _workload(
     selector = {"selector": {"matchLabels": labels}}
     return [
         target.manifest("v1", "ConfigMap", name, data=files),
-        target.manifest("apps/v1", "Deployment", name, spec={**count, **selector, "template": template}),
+        target.manifest(
+            "apps/v1", "Deployment", name, spec={**count, **selector, "template": template}
+        ),
         target.manifest("v1", "Service", name, spec=service),
-        target.manifest("policy/v1", "PodDisruptionBudget", name, spec={"maxUnavailable": 1, **selector}),
+        target.manifest(
+            "policy/v1", "PodDisruptionBudget", name, spec={"maxUnavailable": 1, **selector}
+        ),
     ]
 
 

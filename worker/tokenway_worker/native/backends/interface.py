@@ -50,7 +50,7 @@ class Backend(Operations, Protocol):
         """Launch a step of at most `max_tokens` rows."""
 
     def logits(self, rows: Ints) -> torch.Tensor:
-        """Of up to `max_sequences` rows of the latest step, in float32. Valid until the next call."""
+        """For up to `max_sequences` rows of the latest step. Valid until the next call."""
 
     def sample(self, logits: torch.Tensor, batch: SampleBatch) -> Callable[[], Sampled]:
         """Launch sampling from the latest `logits`. Calling the result waits for it."""

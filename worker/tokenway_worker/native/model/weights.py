@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tokenway.errors import ConfigError, printable, quoted
-from tokenway_worker.checkpoint import file_digests, read_optional_json
+from tokenway_worker.checkpoint import safetensors_files, shard_index
 
 
 class Weights(Protocol):
@@ -19,26 +19,21 @@ class Weights(Protocol):
 
     def check_all_taken(self) -> None: ...
 
-    def digests(self) -> list[str]: ...
-
 
 class SafetensorsWeights:
     """Hands out each tensor once, with its shape checked."""
 
     def __init__(self, folder: Path, on_progress: Callable[[int, int], None]) -> None:
         self._on_progress = on_progress
-        index = read_optional_json(folder / "model.safetensors.index.json").get("weight_map", {})
-        self._files = sorted({folder / name for name in index.values()})
-        if not index:
-            self._files = sorted(folder.glob("model*.safetensors"))
-        if not self._files:
+        index, files = shard_index(folder), safetensors_files(folder)
+        if not files:
             raise ConfigError(
                 f"{printable(folder)} has no model.safetensors; the native engine reads no other "
                 "format, but --engine vllm does"
             )
         self._untaken: dict[str, Path] = {}
-        for file in self._files:
-            expected = next((name for name, shard in index.items() if folder / shard == file), None)
+        for file in files:
+            expected = next((name for name, shard in index.items() if shard == file), None)
             for name in _open(file, expected).keys():  # noqa: SIM118
                 if name in self._untaken:
                     raise ConfigError(f"the tensor {name} is in two of the checkpoint's files")
@@ -57,7 +52,7 @@ class SafetensorsWeights:
         tensor: torch.Tensor = _open(self._untaken.pop(name), name).get_tensor(name)
         if tuple(tensor.shape) != shape:
             raise ConfigError(
-                f"the tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+                f"the tensor {name} has shape {tuple(tensor.shape)}; config.json implies {shape}"
             )
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ConfigError(f"the tensor {name} is quantized ({tensor.dtype}); use --engine vllm")
@@ -70,9 +65,6 @@ class SafetensorsWeights:
                 f"the checkpoint has {len(self._untaken)} tensors that config.json gives no place, "
                 f"such as {quoted(min(self._untaken))}"
             )
-
-    def digests(self) -> list[str]:
-        return file_digests(self._files)
 
 
 class RandomWeights:
@@ -93,9 +85,6 @@ class RandomWeights:
 
     def check_all_taken(self) -> None:
         """There is nothing to leave over."""
-
-    def digests(self) -> list[str]:
-        return [f"random on {self._device}"]
 
 
 def _open(file: Path, holding: str | None) -> Any:

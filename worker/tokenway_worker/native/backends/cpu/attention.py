@@ -227,7 +227,9 @@ def _weigh(
         for page in range(last + 1):
             steps = (min(PAGE, length - page * PAGE) + depth - 1) // depth
             now = values + _page_offset(element, shape, rows, table, page)
-            soon = values + _page_offset(element, shape, rows, table, min(page + _PAGES_AHEAD, last))
+            soon = values + _page_offset(
+                element, shape, rows, table, min(page + _PAGES_AHEAD, last)
+            )
             left = (weights[0] + 4 * (PAGE // depth) * page, weights[1])
             right, ahead = (now, now + apart, stride), (soon, soon + apart, stride)
             tile = accumulate(element, tile, steps, left, right, ahead)

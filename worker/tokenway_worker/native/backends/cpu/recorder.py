@@ -45,7 +45,9 @@ class Recorder:
         padded = weight
         if weight.shape != (columns, depth):
             padded = functional.pad(weight, (0, depth - weight.shape[1], 0, columns - len(weight)))
-        ordered = padded.view(-1, PANEL, depth // self._step_depth, self._step_depth).transpose(1, 2)
+        ordered = padded.view(-1, PANEL, depth // self._step_depth, self._step_depth).transpose(
+            1, 2
+        )
         panels = self._arena.zeros(self.layout.dtype, *ordered.shape).copy_(ordered)
         return Matrix(panels, None if bias is None else self.pack_vector(bias), depth, columns)
 
@@ -53,9 +55,11 @@ class Recorder:
         def interleave(rows: Tensor) -> Tensor:
             halves = rows.view(2, len(rows) // 2, -1)
             halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
-            return halves.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 2)
+            return halves.view(2, -1, LANES, halves.shape[2]).transpose(0, 1).flatten(0, 2)
 
-        return self.pack_matrix(interleave(weight), None if bias is None else interleave(bias)[:, 0])
+        return self.pack_matrix(
+            interleave(weight), None if bias is None else interleave(bias)[:, 0]
+        )
 
     def embed(self, table: Matrix) -> Tensor:
         hidden = self._buffer("hidden", table.depth, torch.float32)

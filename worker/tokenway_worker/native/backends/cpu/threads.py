@@ -15,9 +15,8 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._inboxes: list[queue.SimpleQueue[_Job | None]] = []
-        for number in range(1, size):
-            self._inboxes.append(inbox := queue.SimpleQueue())
+        self._inboxes = [queue.SimpleQueue[_Job | None]() for _ in range(size - 1)]
+        for number, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=_help, args=(number, inbox), name="kernel", daemon=True).start()
 
     def run(self, kernel: Callable[..., None], phases: int, *arguments: Any) -> None:

@@ -13,7 +13,16 @@ from numba.core import types
 from numba.extending import intrinsic, models, register_model
 
 from tokenway_worker.native.backends.cpu import llvm
-from tokenway_worker.native.backends.cpu.llvm import F32, FLOATS, I16, I32, I64, Builder, Type, Value
+from tokenway_worker.native.backends.cpu.llvm import (
+    F32,
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    Builder,
+    Type,
+    Value,
+)
 from tokenway_worker.native.backends.cpu.target import LANES, TILE_VECTORS, inlined
 from tokenway_worker.native.backends.cpu.vectors import Element
 
@@ -22,7 +31,7 @@ TILE_COLUMNS = TILE_VECTORS * LANES
 _INT = types.int64
 
 
-class _TileType(types.Type):  # type: ignore[misc]
+class _TileType(types.Type):
     def __init__(self, rows: int) -> None:
         super().__init__(f"tile{rows}")
         self.rows = rows
@@ -55,7 +64,9 @@ def store_tile(_: Any, tile: Type, address: Type, stride: Type) -> Any:
 
 @intrinsic
 def _step(_: Any, element: Type, tile: Type, a: Type, stride: Type, b0: Type, b1: Type) -> Any:
-    def body(builder: Builder, _: Value, totals: Value, a: Value, stride: Value, *b: Value) -> Value:
+    def body(
+        builder: Builder, _: Value, totals: Value, a: Value, stride: Value, *b: Value
+    ) -> Value:
         columns = [_load_columns(builder, element, address) for address in b[:TILE_VECTORS]]
         combine = functools.partial(_pair_dot if llvm.is_paired(element) else _product, builder)
         for cell, (row, vector) in tile.cells():

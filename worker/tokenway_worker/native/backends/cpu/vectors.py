@@ -34,7 +34,7 @@ Element = Any
 """A value whose type says how weights and the KV cache are stored; see `llvm.BFLOAT16`."""
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):
     pass
 
 

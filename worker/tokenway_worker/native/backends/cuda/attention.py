@@ -77,14 +77,21 @@ def _rotate_kernel(
 
 
 @triton.jit
-def _either(condition: tl.tensor, then: tl.tensor, otherwise: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _either(
+    condition: tl.tensor, then: tl.tensor, otherwise: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
     chosen = tl.where(condition, tl.load(then, mask, 0.0), tl.load(otherwise, mask, 0.0))
     return chosen.to(tl.float32)
 
 
 @triton.jit
 def _merge(
-    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_total: tl.tensor
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    new_peak: tl.tensor,
+    new_mass: tl.tensor,
+    new_total: tl.tensor,
 ) -> tl.tensor:
     top = tl.maximum(peak, new_peak)
     old, new = tl.exp2(peak - top), tl.exp2(new_peak - top)
@@ -178,7 +185,7 @@ def _merge_kernel(
     head, at = row * HEADS + tl.program_id(1) + tl.arange(0, 1), tl.arange(0, PADDED_DIM)[None, :]
     peak = tl.full((1,), _NO_SCORE, tl.float32)
     mass, total = tl.zeros((1,), tl.float32), tl.zeros((1, PADDED_DIM), tl.float32)
-    for split in range(0, tl.load(positions + row) // SPLIT + 1):
+    for split in range(tl.load(positions + row) // SPLIT + 1):
         record = partials + (head * max_splits + split) * (DIM + 2)
         part = tl.load(record[:, None] + at, at < DIM, 0.0)
         part_peak, part_mass = tl.load(record + DIM), tl.load(record + DIM + 1)

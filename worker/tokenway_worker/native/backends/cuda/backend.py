@@ -32,7 +32,9 @@ class CudaBackend(TensorWeights):
         self.is_invariant, self._uses_graphs = invariant, graphs
         rope = rope_table(layout.architecture, layout.max_length).to(self.device)
         self._attention = PagedAttention(layout, rope, split)
-        self._latest_tokens = torch.zeros(layout.max_sequences, dtype=torch.int32, device=self.device)
+        self._latest_tokens = torch.zeros(
+            layout.max_sequences, dtype=torch.int32, device=self.device
+        )
         self._graphs: DecodeGraphs | None = None
 
     def arithmetic(self) -> str:

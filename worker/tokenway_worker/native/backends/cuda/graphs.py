@@ -25,7 +25,9 @@ def bucket_sizes(max_rows: int) -> list[int]:
 class DecodeGraphs:
     """A graph for each bucket of batch sizes, all reading one buffer and writing another."""
 
-    def __init__(self, layout: Layout, spare_block: int, run: Callable[[StepInputs], Tensor]) -> None:
+    def __init__(
+        self, layout: Layout, spare_block: int, run: Callable[[StepInputs], Tensor]
+    ) -> None:
         self._layout, self._spare_block, self._run = layout, spare_block, run
         self._sizes = bucket_sizes(min(layout.max_sequences, layout.max_tokens))
         rows, width = self._sizes[-1], layout.architecture.hidden_size
@@ -67,7 +69,9 @@ class DecodeGraphs:
             with torch.cuda.graph(graph, self._pool):
                 step()
         except RuntimeError as error:
-            raise ServiceError(f"cannot capture a CUDA graph; set enforce_eager: {error}") from error
+            raise ServiceError(
+                f"cannot capture a CUDA graph; set enforce_eager: {error}"
+            ) from error
         self._hidden.zero_()
         graph.replay()
         if not torch.allclose(self._hidden[:size], expected, rtol=0.02, atol=0.02):

@@ -24,7 +24,7 @@ _ROW_WORDS = tl.constexpr(sampling.ROW.itemsize // 4)
     _EDIT_END,
     _KEY_LOW,
     _KEY_HIGH,
-) = (tl.constexpr(word) for word in range(len(sampling.ROW)))
+) = (tl.constexpr(word) for word in range(sampling.ROW.itemsize // 4))
 _SHIFT_1, _FACTOR_1, _SHIFT_2, _FACTOR_2 = (tl.constexpr(n) for pair in MIX_ROUNDS for n in pair)
 _NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
 _INFINITY = tl.constexpr(float("inf"))
@@ -44,7 +44,10 @@ def _edit_kernel(
     own, end = logits + tl.program_id(0).to(tl.int64) * SIZE, tl.load(row + _EDIT_END)
     for start in range(tl.load(row + _EDIT_START), end, 256):
         edit = start + tl.arange(0, 256)
-        target, scale = own + tl.load(ids + edit, edit < end, 0), tl.load(scales + edit, edit < end, 1)
+        target, scale = (
+            own + tl.load(ids + edit, edit < end, 0),
+            tl.load(scales + edit, edit < end, 1),
+        )
         logit = tl.load(target, edit < end, 0.0)
         scaled = tl.where(logit > 0, logit / scale, logit * scale)
         tl.store(target, scaled + tl.load(offsets + edit, edit < end, 0.0), edit < end)
@@ -71,7 +74,9 @@ def _noise(token: tl.tensor, row: tl.tensor) -> tl.tensor:
     high = tl.load(row + _KEY_HIGH).to(tl.uint32, bitcast=True)
     hashed = _mix(_mix(token.to(tl.uint32) ^ low) + high)
     u = (hashed.to(tl.float32) + 0.5) * 2.3283064365386963e-10
-    rest = ((hashed ^ tl.full((), 0xFFFFFFFF, tl.uint32)).to(tl.float32) + 0.5) * 2.3283064365386963e-10
+    rest = (
+        (hashed ^ tl.full((), 0xFFFFFFFF, tl.uint32)).to(tl.float32) + 0.5
+    ) * 2.3283064365386963e-10
     # Small noise decides the winner, so it comes from u itself, not from the rounded 1 - u.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5))))
     return tl.where(u < 1 / 16, series, -tl.log(rest))
@@ -86,7 +91,12 @@ def _best(values: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _tally(
-    source: tl.tensor, peak: tl.tensor, heat: tl.tensor, floor: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
+    source: tl.tensor,
+    peak: tl.tensor,
+    heat: tl.tensor,
+    floor: tl.tensor,
+    SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """The sum and the number of the weights whose bits reach `floor`."""
     mass, count = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.int32)
@@ -100,7 +110,12 @@ def _tally(
 
 @triton.jit
 def _draw(
-    source: tl.tensor, row: tl.tensor, peak: tl.tensor, heat: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
+    source: tl.tensor,
+    row: tl.tensor,
+    peak: tl.tensor,
+    heat: tl.tensor,
+    SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """Floors are the bits of a weight, which order as the weights do."""
     top_k, top_p = tl.load(row + _TOP_K), tl.load(row + _TOP_P).to(tl.float32, bitcast=True)
@@ -197,7 +212,11 @@ def _logprob_kernel(
 
 @triton.jit
 def _next_best(
-    logits: tl.tensor, last: tl.tensor, last_token: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
+    logits: tl.tensor,
+    last: tl.tensor,
+    last_token: tl.tensor,
+    SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
     peaks, tokens = tl.full((CHUNK,), -_INFINITY, tl.float32), tl.zeros((CHUNK,), tl.int32)
     for start in range(0, SIZE, CHUNK):

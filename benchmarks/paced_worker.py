@@ -1,0 +1,82 @@
+"""Workers with no model, which make one token a request a step. Arguments: SECONDS PORT..."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator
+
+import uvloop
+
+from benchmarks.workloads import SMALL
+from tokenway.config.engine_options import EngineOptions
+from tokenway.lifecycle import termination_event
+from tokenway.logs import configure_logging
+from tokenway.v1 import inference_pb2 as pb
+from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_worker import checkpoint
+from tokenway_worker.admission import QueueLimits
+from tokenway_worker.app import Worker, WorkerSettings
+from tokenway_worker.engine import Engine, Updates
+from tokenway_worker.text_assets import load_text_assets
+
+
+class PacedEngine:
+    def __init__(self, assets: link.TextAssets, step_seconds: float) -> None:
+        self._assets, self._step_seconds = assets, step_seconds
+        self._active: dict[int, list[int]] = {}
+        self._wake = asyncio.Event()
+
+    def describe(self) -> tuple[link.Description, link.TextAssets]:
+        lengths = {"max_model_len": 2**17, "max_request_tokens": 2**17}
+        sizes = {"vocab_size": 49152, "block_size": 16, "max_running": 4096, **lengths}
+        return link.Description(model_names=[SMALL], weights_digest="none", **sizes), self._assets  # type: ignore[arg-type]
+
+    async def start(self, request_id: int, job: link.Job) -> None:
+        self._active[request_id] = [0, job.max_tokens]
+        self._wake.set()
+
+    def cancel(self, request_id: int) -> None:
+        self._active.pop(request_id, None)
+
+    async def updates(self) -> AsyncIterator[Updates]:
+        step = 0
+        while await self._wake.wait():
+            began, updates = time.monotonic(), Updates(step := step + 1)
+            for request_id, progress in list(self._active.items()):
+                position, length = progress
+                if position == 0:
+                    updates.scheduled.append((request_id, 0))
+                updates.tokens.append(
+                    (request_id, 1000 + (request_id + 37 * position) % 30_000, position, None)
+                )
+                progress[0] += 1
+                if progress[0] == length:
+                    updates.endings.append((request_id, pb.FINISH_REASON_LENGTH))
+                    del self._active[request_id]
+            yield updates
+            if self._active:
+                await asyncio.sleep(began + self._step_seconds - time.monotonic())
+            else:
+                self._wake.clear()
+
+    async def close(self) -> None:
+        self._active.clear()
+
+
+async def _serve(step_seconds: float, ports: list[int]) -> None:
+    assets = load_text_assets(checkpoint.locate(SMALL, checkpoint.TEXT_FILES), {}, EngineOptions())
+
+    async def load() -> Engine:
+        return PacedEngine(assets, step_seconds)
+
+    stop = termination_event()
+    async with asyncio.TaskGroup() as workers:
+        for port in ports:
+            worker = Worker(WorkerSettings(port=port, queue=QueueLimits(tokens=2**30)))
+            await worker.listen()
+            workers.create_task(worker.serve(load, stop))
+
+
+if __name__ == "__main__":
+    configure_logging("worker")
+    uvloop.run(_serve(float(sys.argv[1]), [int(port) for port in sys.argv[2:]]))

@@ -1,0 +1,188 @@
+"""What the router and the scheduler cost, with workers that run no model."""
+
+import asyncio
+import contextlib
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import uvloop
+
+from benchmarks.processes import Process, Processes, free_port
+from tokenway.job_rules import NEUTRAL_SAMPLING
+from tokenway.transport import open_async_channel
+from tokenway.v1 import inference_pb2 as pb
+from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
+from tokenway.worker.v1 import worker_pb2 as link
+from tokenway.worker.v1.worker_pb2_grpc import WorkerServiceStub
+from tokenway_tools.tables import print_table
+from tokenway_worker.native.backends.interface import Layout
+from tokenway_worker.native.batch import Ints
+from tokenway_worker.native.block_pool import BlockPool
+from tokenway_worker.native.model.architecture import Architecture, Rope
+from tokenway_worker.native.request import Request
+from tokenway_worker.native.sampling import SampleBatch, Sampled
+from tokenway_worker.native.scheduler import Scheduler, SchedulerLimits
+from tokenway_worker.native.stepper import Stepper
+
+
+@contextlib.contextmanager
+def paced_fleet(step_seconds: float, workers: int = 1) -> Iterator[tuple[Process, Process]]:
+    """A router, and the process that holds its workers."""
+    with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
+        ports = [free_port() for _ in range(workers)]
+        paced = processes.start(
+            sys.executable, "-m", "benchmarks.paced_worker", step_seconds, *ports
+        )
+        paced.grpc = f"127.0.0.1:{ports[0]}"
+        router = processes.router([f"127.0.0.1:{port}" for port in ports])
+        paced.wait_for(lambda: len(router.events("worker joined")) == workers)
+        yield router, paced
+
+
+def request(number: int, prompt: int, output: int) -> pb.GenerateRequest:
+    ids = pb.TokenIds(ids=[1000 + number, *range(1001, 1000 + prompt)])
+    return pb.GenerateRequest(
+        request_id=str(number), token_ids=ids, stopping=pb.Stopping(max_tokens=output)
+    )
+
+
+async def _deltas(stub: Any, requests: list[pb.GenerateRequest], many: bool) -> int:
+    if many:
+        call = stub.GenerateMany(pb.GenerateManyRequest(generate=each) for each in requests)
+        return sum([sum(e.HasField("delta") for e in batch.responses) async for batch in call])
+
+    async def one(each: pb.GenerateRequest) -> int:
+        return sum([event.HasField("delta") async for event in stub.Generate(each)])
+
+    return sum(await asyncio.gather(*map(one, requests)))
+
+
+async def _cost(
+    router: Process, streams: int, prompt: int, output: int, many: bool
+) -> tuple[float, float]:
+    """The router's CPU seconds, and the tokens in a delta, which is 1 if nothing merged."""
+    process = psutil.Process(router.pid)
+    async with open_async_channel(router.grpc) as channel:
+        stub, requests = (
+            InferenceServiceStub(channel),
+            [request(n, prompt, output) for n in range(streams)],
+        )
+        await _deltas(stub, [request(0, 8, 2)], many)
+        before = sum(process.cpu_times()[:2])
+        deltas = await _deltas(stub, requests, many)
+        return sum(process.cpu_times()[:2]) - before, streams * output / deltas
+
+
+async def _first_token_ms(router: Process, worker: Process) -> tuple[float, float]:
+    """Medians through the router and straight from the worker, in alternation."""
+    routed, direct = [], []
+    async with open_async_channel(router.grpc) as near, open_async_channel(worker.grpc) as far:
+        stub, run, asked = (
+            InferenceServiceStub(near),
+            WorkerServiceStub(far).Run(),
+            request(0, 128, 1),
+        )
+        job = link.Job(prompt_ids=asked.token_ids.ids, max_tokens=1, sampling=NEUTRAL_SAMPLING)
+        for number in range(500):
+            began = time.perf_counter()
+            async for event in stub.Generate(asked):
+                if event.HasField("delta"):
+                    routed.append(time.perf_counter() - began)
+            began = time.perf_counter()
+            await run.write(link.RunRequest(starts=[link.Start(id=number, job=job)]))
+            while not (await run.read()).tokens.ids:
+                pass
+            direct.append(time.perf_counter() - began)
+    return 1000 * statistics.median(routed), 1000 * statistics.median(direct)
+
+
+class _NoBackend:
+    layout = Layout(
+        Architecture(49152, 1, 1, 1, 1, 1, 2, 1, Rope(1), 1), torch.float32, 16, 2**17, 2**20, 2560
+    )
+
+    def forward(self, _batch: object) -> None:
+        """The time of a step is then all the engine's own."""
+
+    def logits(self, rows: Ints) -> Ints:
+        return rows
+
+    def sample(self, rows: Ints, _batch: SampleBatch) -> Any:
+        return lambda: Sampled(rows % 49152, np.zeros(0, np.float32), rows)
+
+
+def _step_ms(sequences: int, prompt: int) -> float:
+    """Planning, building the batch and the sampler's input, and committing."""
+    scheduler = Scheduler(
+        BlockPool(sequences * (prompt // 16 + 20)), SchedulerLimits(sequences, 2**22, 16)
+    )
+    stepper, times = Stepper(scheduler, _NoBackend(), overlap=True), []  # type: ignore[arg-type]
+    for number in range(sequences):
+        ids = random.choices(range(49152), k=prompt + number % 16)
+        stepper.add(
+            Request(number, link.Job(prompt_ids=ids, max_tokens=200, sampling=NEUTRAL_SAMPLING))
+        )
+    while stepper.has_work:
+        began = time.perf_counter()
+        stepper.step()
+        times.append(time.perf_counter() - began)
+    return 1000 * statistics.median(times)
+
+
+async def _figures() -> AsyncIterator[tuple[str, str]]:
+    for name, many, step, output in (
+        ("Generate", False, 0.05, 200),
+        ("GenerateMany", True, 0.02, 500),
+    ):
+        with paced_fleet(step) as (router, worker):
+            seconds, merged = await _cost(router, 256, 128, output, many)
+            yield (
+                f"{name}, 256 streams",
+                f"{256 * output / seconds:,.0f} tokens per CPU-second, {merged:.3f} a delta",
+            )
+            if many:
+                routed, direct = await _first_token_ms(router, worker)
+                yield (
+                    "Added to the median first token",
+                    f"{routed - direct:.2f} ms ({routed:.2f} - {direct:.2f})",
+                )
+    with paced_fleet(0.5) as (router, _):
+        seconds, _ = await _cost(router, 2000, 128, 12, many=False)
+        resident = psutil.Process(router.pid).memory_info().rss / 1e6
+        yield (
+            "2,000 Generate streams at once",
+            f"{seconds:.1f} CPU-seconds, {resident:.0f} MB resident",
+        )
+    base = {"streams": 200, "prompt": 1000, "output": 50, "workers": 2}
+    costs = {}
+    for grown in ("", *base):
+        sizes = {name: size * 10 if name == grown else size for name, size in base.items()}
+        with paced_fleet(0.1 if grown == "streams" else 0.02, sizes.pop("workers")) as (router, _):
+            costs[grown] = (await _cost(router, **sizes, many=True))[0]
+        if grown:
+            yield (
+                f"Router CPU with 10 times the {grown}",
+                f"{costs[grown] / costs['']:.1f} times {costs['']:.2f} s",
+            )
+    for sequences, prompt in ((256, 500), (256, 5000), (2560, 500)):
+        yield (
+            f"Engine step, {sequences} sequences of {prompt} tokens",
+            f"{_step_ms(sequences, prompt):.2f} ms",
+        )
+
+
+async def _main() -> None:
+    print_table(("Figure", "Value"), [row async for row in _figures()])
+
+
+if __name__ == "__main__":
+    uvloop.run(_main())

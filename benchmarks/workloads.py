@@ -1,0 +1,65 @@
+"""The reference workloads, run with `tokenway bench serve`."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.processes import TOKENWAY
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Workload(NamedTuple):
+    at_once: int
+    requests: int
+    prompt: int
+    output: int
+
+    @property
+    def flags(self) -> list[object]:
+        return [
+            *("--max-concurrency", self.at_once, "--num-prompts", self.requests),
+            *("--random-input-len", self.prompt, "--random-output-len", self.output),
+        ]
+
+
+WORKLOADS = {
+    "single": Workload(1, 3, 128, 128),
+    "batch": Workload(16, 32, 128, 128),
+    "long": Workload(4, 4, 2048, 64),
+}
+WARM_UP = Workload(2, 2, 64, 16)
+
+
+def bench(url: str, model: str, *flags: object, may_fail: bool = False) -> dict[str, Any]:
+    """Greedy, unless the flags say otherwise. An address without a scheme means gRPC."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "result.json")
+        target = [
+            "--base-url",
+            url,
+            "--backend",
+            "openai" if "://" in url else "grpc",
+            "--model",
+            model,
+        ]
+        command = [
+            *TOKENWAY,
+            "bench",
+            "serve",
+            *target,
+            "--temperature",
+            0,
+            *flags,
+            "--result-filename",
+            path,
+        ]
+        done = subprocess.run(
+            [str(part) for part in command], capture_output=True, text=True, check=False
+        )
+        if done.returncode and not (may_fail and path.exists()):
+            raise RuntimeError(done.stdout + done.stderr)
+        result: dict[str, Any] = json.loads(path.read_text())
+        return result

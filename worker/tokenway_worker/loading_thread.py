@@ -1,0 +1,24 @@
+"""Loading a model while the event loop goes on answering probes."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+Loaded = TypeVar("Loaded")
+
+
+async def on_daemon_thread(work: Callable[[], Loaded]) -> Loaded:
+    """Unlike the loop's own threads, it does not hold up a process that is asked to stop."""
+    result: concurrent.futures.Future[Loaded] = concurrent.futures.Future()
+
+    def run() -> None:
+        result.set_running_or_notify_cancel()
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="loader", daemon=True).start()
+    return await asyncio.wrap_future(result)
