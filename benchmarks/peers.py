@@ -24,6 +24,7 @@ from tokenway_worker import checkpoint
 from tokenway_worker.native.model.architecture import read_architecture
 
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+_POOL_BYTES = 10**9  # The default KV pool is the only mapping this large.
 _SAMPLED = ("--temperature", 0.8, "--top-p", 0.9)
 
 
@@ -75,7 +76,6 @@ def main() -> None:
         began = time.monotonic()
         ours = processes.serve(args.model, "--dtype", "bfloat16", env=_AVX2 if args.avx2 else None)
         facts = {"Tokenway ready after (s)": round(time.monotonic() - began, 1)}
-        _note_memory(ours, facts, "at start")
         contenders = {"Tokenway": (ours, ())} | (
             {"sampled": (ours, _SAMPLED)} if args.sampled else {}
         )
@@ -108,16 +108,19 @@ def main() -> None:
                 speeds[workload, "limit"].append(limit)
                 for name in list(contenders)[:: -1 if round_number % 2 else 1]:
                     speeds[workload, name].append(measure(name, *shape.flags)["output_throughput"])  # type: ignore[arg-type]
-        _note_memory(ours, facts, "at the end, KV pool included")
+        _note_memory(ours, facts)
     _report(args, [*contenders, "limit"], speeds)
     print_table(
         ("Fact", "Value"), [*facts.items(), *describe_machine().items(), ("ceilings", ceilings)]
     )
 
 
-def _note_memory(serve: Process, facts: dict[str, float], when: str) -> None:
+def _note_memory(serve: Process, facts: dict[str, float]) -> None:
     for child in psutil.Process(serve.pid).children():
-        facts[f"{child.cmdline()[3]} resident {when} (MB)"] = round(child.memory_info().rss / 1e6)
+        regions = child.memory_maps(grouped=False)
+        pool = max((each.rss for each in regions if each.size > _POOL_BYTES), default=0)
+        resident = child.memory_info().rss - pool
+        facts[f"{child.cmdline()[3]} resident, KV pool aside (MB)"] = round(resident / 1e6)
 
 
 def _report(

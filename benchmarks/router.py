@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,27 +84,46 @@ async def _cost(
         return sum(process.cpu_times()[:2]) - before, streams * output / deltas
 
 
-async def _first_token_ms(router: Process, worker: Process) -> tuple[float, float]:
-    """Medians through the router and straight from the worker, in alternation."""
-    routed, direct = [], []
+async def _first_token_ms(router: Process, worker: Process) -> dict[str, float]:
+    """Medians on an idle fleet, in alternation. Only `Generate` has to open a call each time."""
+    times: dict[str, list[float]] = defaultdict(list)
     async with open_async_channel(router.grpc) as near, open_async_channel(worker.grpc) as far:
         stub, run, asked = (
             InferenceServiceStub(near),
             WorkerServiceStub(far).Run(),
-            request(0, 128, 1),
+            request(0, 128, 2),
         )
-        job = link.Job(prompt_ids=asked.token_ids.ids, max_tokens=1, sampling=NEUTRAL_SAMPLING)
-        for number in range(500):
-            began = time.perf_counter()
-            async for event in stub.Generate(asked):
-                if event.HasField("delta"):
-                    routed.append(time.perf_counter() - began)
+        many = stub.GenerateMany()
+        job = link.Job(prompt_ids=asked.token_ids.ids, max_tokens=2, sampling=NEUTRAL_SAMPLING)
+
+        async def time_it(
+            name: str,
+            call: Any,
+            has_token: Callable[[Any], object],
+            has_ended: Callable[[Any], object],
+        ) -> None:
+            while not has_token(message := await call.read()):
+                pass
+            times[name].append(time.perf_counter() - began)
+            while not has_ended(message):
+                message = await call.read()
+            await asyncio.sleep(0.002)  # The last request's log lines are not this one's cost.
+
+        def has(event: str) -> Callable[[Any], bool]:
+            return lambda message: any(
+                e.HasField(event) for e in getattr(message, "responses", [message])
+            )
+
+        for number in range(150):
             began = time.perf_counter()
             await run.write(link.RunRequest(starts=[link.Start(id=number, job=job)]))
-            while not (await run.read()).tokens.ids:
-                pass
-            direct.append(time.perf_counter() - began)
-    return 1000 * statistics.median(routed), 1000 * statistics.median(direct)
+            await time_it("direct", run, lambda m: m.tokens.ids, lambda m: m.endings)
+            began = time.perf_counter()
+            await many.write(pb.GenerateManyRequest(generate=asked))
+            await time_it("GenerateMany", many, has("delta"), has("finished"))
+            began = time.perf_counter()
+            await time_it("Generate", stub.Generate(asked), has("delta"), has("finished"))
+    return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
 class _NoBackend:
@@ -131,6 +152,7 @@ def _step_ms(sequences: int, prompt: int) -> float:
         stepper.add(
             Request(number, link.Job(prompt_ids=ids, max_tokens=200, sampling=NEUTRAL_SAMPLING))
         )
+    gc.freeze()  # As a worker does after loading.
     while stepper.has_work:
         began = time.perf_counter()
         stepper.step()
@@ -150,11 +172,13 @@ async def _figures() -> AsyncIterator[tuple[str, str]]:
                 f"{256 * output / seconds:,.0f} tokens per CPU-second, {merged:.3f} a delta",
             )
             if many:
-                routed, direct = await _first_token_ms(router, worker)
-                yield (
-                    "Added to the median first token",
-                    f"{routed - direct:.2f} ms ({routed:.2f} - {direct:.2f})",
-                )
+                medians = await _first_token_ms(router, worker)
+                direct = medians.pop("direct")
+                for method, routed in medians.items():
+                    yield (
+                        f"{method}, added to the first token",
+                        f"{routed - direct:.2f} ms, to {direct:.2f}",
+                    )
     with paced_fleet(0.5) as (router, _):
         seconds, _ = await _cost(router, 2000, 128, 12, many=False)
         resident = psutil.Process(router.pid).memory_info().rss / 1e6

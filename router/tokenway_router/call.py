@@ -51,18 +51,19 @@ class Call:
         generation.begin(request, timeout)
         return generation
 
-    async def collect(self) -> list[pb.GenerateResponse]:
+    async def collect(self) -> pb.GenerateManyResponse:
         """The events that are waiting. None at all means that it is time for a heartbeat."""
         if not (self._ready or self._is_woken):
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         ready, self._ready, self._is_woken, self._quiet_ticks = self._ready, {}, False, 0
-        events = []
+        batch = pb.GenerateManyResponse()
+        events = batch.responses
         for generation in ready:
-            events += generation.take()
+            generation.take(events)
             if generation.has_ended:
                 del self.generations[generation.request_id]
-        return events
+        return batch
 
     def wake(self) -> None:
         self._is_woken = True

@@ -1,7 +1,10 @@
 """Model names: which exist, and what stands behind each."""
 
 import asyncio
+import contextlib
 from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
 
 from grpc import StatusCode
 
@@ -11,6 +14,8 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.pool.pool import Pool
 from tokenway_router.preparation import ServedModel
 from tokenway_router.settings import RouterSettings
+
+Found = TypeVar("Found")
 
 
 def other_weights(name: str) -> TokenwayError:
@@ -41,23 +46,16 @@ class Catalog:
 
     async def name_for(self, asked: str, is_resume: bool = False) -> str:
         """The first name of the model that a client means."""
-        try:
-            async with asyncio.timeout(self._settings.worker_wait_seconds):
-                while (name := self._match(asked, is_resume)) is None:
-                    await self._changed.wait()
-        except TimeoutError:
-            raise unavailable("no worker has connected; `tokenway status` shows why") from None
-        return name
+        seconds = self._settings.worker_wait_seconds
+        if name := await self._wait_for(lambda: self._match(asked, is_resume), seconds):
+            return name
+        raise unavailable("no worker has connected; `tokenway status` shows why")
 
     async def served(self, name: str, weights: str = "") -> ServedModel:
         """Waits a bounded time for a worker."""
         seconds = self.wait_seconds(name)
-        try:
-            async with asyncio.timeout(seconds):
-                while not (workers := self._pool.serving(name)):
-                    await self._changed.wait()
-        except TimeoutError:
-            raise unavailable(f"no worker has served {name} for {seconds:g} seconds") from None
+        if not (workers := await self._wait_for(lambda: self._pool.serving(name), seconds)):
+            raise unavailable(f"no worker has served {name} for {seconds:g} seconds")
         if weights:
             workers = [each for each in workers if each.description.weights_digest == weights]
             if not workers:
@@ -70,6 +68,14 @@ class Catalog:
     def list_models(self) -> list[pb.Model]:
         live = {name for w in self._pool.workers.values() for name in w.description.model_names}
         return [self._describe(name) for name in sorted(live | self._declared.keys())]
+
+    async def _wait_for(self, look: Callable[[], Found], seconds: float) -> Found:
+        if not (found := look()):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while not (found := look()):
+                        await self._changed.wait()
+        return found
 
     def _match(self, asked: str, is_resume: bool) -> str | None:
         """None while the router may yet hear of it."""

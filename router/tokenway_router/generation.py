@@ -28,7 +28,7 @@ from tokenway_router.preparation import (
 )
 from tokenway_router.quotas import Quotas
 from tokenway_router.tenants import Tenant
-from tokenway_router.transcript import Transcript
+from tokenway_router.transcript import Events, Transcript
 
 log = structlog.get_logger()
 
@@ -94,19 +94,15 @@ class Generation:
             self._expires_at = self._began + timeout
         self._preparing = asyncio.create_task(self._prepare(request))
 
-    def take(self) -> list[pb.GenerateResponse]:
-        request_id = self.request_id
-        events = []
+    def take(self, into: Events) -> None:
         if self._started is not None:
-            events.append(pb.GenerateResponse(request_id=request_id, started=self._started))
+            into.add(request_id=self.request_id, started=self._started)
             self._started = None
         if self._transcript:
-            for delta in self._transcript.take():
-                events.append(pb.GenerateResponse(request_id=request_id, delta=delta))
+            self._transcript.take(into, self.request_id)
         if self._final is not None:
-            events.append(self._final)
+            into.append(self._final)
             self._final = None
-        return events
 
     def fail(self, error: TokenwayError) -> None:
         if not self.has_ended:
@@ -116,7 +112,7 @@ class Generation:
     def discard(self, error: TokenwayError) -> None:
         """Fail, and drop what the client has not taken, even a finished answer."""
         self.fail(error)
-        if self._transcript and self._transcript.take():
+        if self._transcript and self._transcript.drop_untaken():
             self._final = pb.GenerateResponse(request_id=self.request_id, failed=error.to_proto())
 
     def new_start(self) -> link.Start:
@@ -260,5 +256,5 @@ def _prepare_and_replay(
         if transcript.finish_reason:
             raise invalid("resume.token_ids go on past the end of the answer")
         transcript.add(token_id)
-    transcript.take()  # The client has all this.
+    transcript.drop_untaken()  # The client has all this.
     return prepared, transcript

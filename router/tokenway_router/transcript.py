@@ -1,5 +1,7 @@
 """An answer's text and its end, as a function of its ids alone. That makes resuming exact."""
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.preparation import Prepared
 from tokenway_router.text.detokenizer import new_detokenizer
@@ -7,6 +9,7 @@ from tokenway_router.text.reasoning import ReasoningParser
 from tokenway_router.text.scanner import Scanner
 from tokenway_router.text.tool_calls import ToolCallParser
 
+Events = RepeatedCompositeFieldContainer[pb.GenerateResponse]
 _TOKENS_PER_DELTA = 256
 
 
@@ -49,7 +52,7 @@ class Transcript:
         if logprobs is not None:
             self._extra().logprobs.append(self._spelled(logprobs))
         if count - self._taken >= _TOKENS_PER_DELTA:
-            self._sealed.append(self._seal())
+            self._sealed.append(self._seal(pb.Delta()))
 
     def end(self, reason: pb.FinishReason) -> None:
         """For an end that the ids do not show, as when only the prompt was scored."""
@@ -64,11 +67,23 @@ class Transcript:
     def announce_state(self, resume_state: bytes) -> None:
         self._extra().resume_state = resume_state
 
-    def take(self) -> list[pb.Delta]:
-        deltas, self._sealed = self._sealed, []
-        if self._taken < len(self.token_ids) or self._text or self._extras is not None:
-            deltas.append(self._seal())
-        return deltas
+    def take(self, into: Events, request_id: str) -> None:
+        """Writes in place, which is much cheaper than building a message and copying it."""
+        if self._sealed:
+            for delta in self._sealed:
+                into.add(request_id=request_id, delta=delta)
+            self._sealed = []
+        if self._has_news():
+            self._seal(into.add(request_id=request_id).delta)
+
+    def drop_untaken(self) -> bool:
+        """Returns whether there was anything."""
+        had_news = bool(self._sealed) or self._has_news()
+        self._sealed, self._taken, self._text, self._extras = [], len(self.token_ids), "", None
+        return had_news
+
+    def _has_news(self) -> bool:
+        return self._taken < len(self.token_ids) or self._text != "" or self._extras is not None
 
     def _add_text(self, text: str, reason: pb.FinishReason | None) -> None:
         if self._stops:
@@ -97,8 +112,9 @@ class Transcript:
             self._extras = pb.Delta()
         return self._extras
 
-    def _seal(self) -> pb.Delta:
-        delta = pb.Delta(text=self._text, token_ids=self.token_ids[self._taken :])
+    def _seal(self, delta: pb.Delta) -> pb.Delta:
+        delta.text = self._text
+        delta.token_ids.extend(self.token_ids[self._taken :])
         if self._extras is not None:
             delta.MergeFrom(self._extras)
         self._taken, self._text, self._extras = len(self.token_ids), "", None

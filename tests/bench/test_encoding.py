@@ -30,8 +30,6 @@ class Hostile(collections.UserDict):
     def items(self):
         raise OSError
 
-    __repr__ = items
-
 
 def strictly(text):
     def refuse(literal):

@@ -18,7 +18,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     if title:
         console.print(_text(title), style="bold")
-    console.print(table, "")
+    with console.capture() as drawn:
+        console.print(table)
+    print(*(line.rstrip() for line in drawn.get().splitlines()), "", sep="\n")
 
 
 def _text(cell: object) -> Text:

@@ -37,7 +37,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         with self._router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
             call.submit(request, _time_left(context), metadata.get("traceparent", ""))
             while call.generations:
-                for event in await call.collect() or [_heartbeat(request.request_id)]:
+                for event in (await call.collect()).responses or [_heartbeat(request.request_id)]:
                     if event.HasField("failed"):
                         await _abort(context, TokenwayError.from_proto(event.failed), request_id)
                     await context.write(event)
@@ -49,11 +49,13 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             reader = _CommandReader(call, context, metadata.get("traceparent", ""))
             try:
                 while call.generations or not reader.has_ended:
-                    events = await call.collect()
+                    collected = await call.collect()
                     if reader.error:
                         await _abort(context, reader.error)
-                    for batch in _batches(events or ([] if reader.has_ended else [_heartbeat("")])):
-                        await context.write(pb.GenerateManyResponse(responses=batch))
+                    if not (collected.responses or reader.has_ended):
+                        collected.responses.append(_heartbeat(""))
+                    for batch in _within_limit(collected):
+                        await context.write(batch)
                     reader.has_room.set()
                     if self._router.draining and not (call.generations or reader.has_ended):
                         await _abort(context, unavailable("the router is shutting down"))
@@ -174,13 +176,13 @@ def _heartbeat(request_id: str) -> pb.GenerateResponse:
     return pb.GenerateResponse(request_id=request_id, heartbeat=pb.Heartbeat())
 
 
-def _batches(events: list[pb.GenerateResponse]) -> Iterator[list[pb.GenerateResponse]]:
-    start = size = 0
-    for index, event in enumerate(events):
-        size += event.ByteSize()
-        if size > _BATCH_BYTES or index + 1 == len(events):
-            yield events[start : index + 1]
-            start, size = index + 1, 0
+def _within_limit(batch: pb.GenerateManyResponse) -> Iterator[pb.GenerateManyResponse]:
+    count = len(batch.responses)
+    if count > 1 and batch.ByteSize() > _BATCH_BYTES:
+        for half in (batch.responses[: count // 2], batch.responses[count // 2 :]):
+            yield from _within_limit(pb.GenerateManyResponse(responses=half))
+    elif count:
+        yield batch
 
 
 async def _abort(context: Context, error: TokenwayError, request_id: str = "-") -> NoReturn:

@@ -13,13 +13,15 @@ _PAGE = jinja2.Environment(autoescape=True, trim_blocks=True).from_string("""<!d
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Benchmark comparison</title>
 <style>
 body { font: 15px/1.5 sans-serif; color: #222; max-width: 1160px; margin: 2em auto }
 body { padding: 0 1em }
 table { border-collapse: collapse; display: block; overflow-x: auto }
-th, td { padding: .25em .9em; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
+th, td { padding: .25em .9em; border-bottom: 1px solid #ddd; text-align: right }
+th, td { white-space: nowrap }
 th:first-child, .runs td { text-align: left }
 svg { margin: 0 20px 16px 0; max-width: 100%; vertical-align: top }
 .note { background: #fff4d6; padding: .4em .9em }

@@ -1,6 +1,7 @@
 """`tokenway worker`"""
 
 import argparse
+import gc
 
 import uvloop
 
@@ -11,6 +12,7 @@ from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.cli.lifeline import die_with_supervisor
 from tokenway_worker.admission import QueueLimits
 from tokenway_worker.app import Worker, WorkerSettings
+from tokenway_worker.engine import Engine
 from tokenway_worker.engines import engine_loader
 
 
@@ -33,9 +35,14 @@ def run(args: argparse.Namespace) -> None:
     )
     load = engine_loader(args.engine or "native", args.model, command_line_layers(args))
 
+    async def load_for_good() -> Engine:
+        engine = await load()
+        gc.freeze()  # A full collection of all that torch has imported would pause every stream.
+        return engine
+
     async def serve() -> None:
         stop, worker = termination_event(), Worker(settings)
         await worker.listen()
-        await worker.serve(load, stop)
+        await worker.serve(load_for_good, stop)
 
     uvloop.run(serve())

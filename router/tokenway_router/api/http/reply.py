@@ -88,7 +88,7 @@ class Reply:
     async def _receive(self) -> list[_Part]:
         """The parts that changed. None means that it is time for a heartbeat."""
         changed = {}
-        for event in await self._call.collect():
+        for event in (await self._call.collect()).responses:
             part = changed[event.request_id] = self._parts[event.request_id]
             match event.WhichOneof("event"):
                 case "delta":

@@ -36,6 +36,7 @@ from tokenway_worker.native.backends.cpu.work_sharing import stretch_start
 
 ROW_BLOCK = 128
 """Rows that pass over a panel together. They stay in the second-level cache for the next panel."""
+_STREAM_AHEAD = 16384  # Bytes. A single pass is bound by memory, and this measured best.
 HALF_TILE_ROWS = TILE_ROWS // 2
 LOG2_E = math.log2(math.e)
 
@@ -93,10 +94,12 @@ def multiply(
     step_bytes = PANEL * step_depth(element) * element_bytes(element)
     steps = op.depth // step_depth(element)
     weights = op.weights + panel * steps * step_bytes
-    ahead = _weights_after(element, op, rows, item, team)
     # Spread the fetching over all passes, so that it overlaps all of the arithmetic.
     passes = (end - first + TILE_ROWS - 1) // TILE_ROWS * (PANEL // TILE_COLUMNS)
     pace = (step_bytes + passes - 1) // passes
+    ahead = (
+        weights + _STREAM_AHEAD if passes == 1 else _weights_after(element, op, rows, item, team)
+    )
     for row in range(first, end, TILE_ROWS):
         count = min(TILE_ROWS, end - row)
         left = (op.source + row * op.source_stride, op.source_stride)

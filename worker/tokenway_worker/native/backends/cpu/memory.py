@@ -35,9 +35,11 @@ def round_up(number: int, multiple: int) -> int:
 
 def _map(size: int) -> torch.Tensor:
     """Pages take up no memory until they are written."""
-    region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    size = round_up(size, _HUGE_PAGE)
+    region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            region.madvise(mmap.MADV_HUGEPAGE)
-    whole = torch.frombuffer(region, dtype=torch.uint8)
-    return whole[-whole.data_ptr() % _HUGE_PAGE :]
+            region.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return whole[start : start + size]
