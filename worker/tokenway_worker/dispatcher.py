@@ -155,11 +155,14 @@ class Dispatcher:
         try:
             await self._engine.start(request.id, job)
         except TokenwayError as error:
-            request.starting = None
             self._end(request, error)
+        except Exception:
+            log.exception("request failed to start", request_id=request.name)
+            cause = "the engine could not start the request; the worker's log has the cause"
+            self._end(request, TokenwayError(StatusCode.INTERNAL, cause))
         else:
-            request.starting = None
             request.router.outbox.message().accepted.append(request.link_id)
+        request.starting = None
 
     def _relay(self, updates: Updates) -> None:
         requests, metrics = self._requests, self.metrics
