@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.processes import Processes, free_port, wait_for
 from tests.support import checkpoints
-from tests.support.programs import tokenway
+from tests.support.programs import run, tokenway
 from tokenway import AsyncClient, Client, TokenwayError
 
 pytestmark = [pytest.mark.peer, pytest.mark.timeout(900)]
@@ -95,7 +95,7 @@ def test_streaming_and_stopping(client):
 
 def test_sampling_fields(client):
     def text(**sampling):
-        return client.generate("one one one one", max_tokens=12, ignore_eos=True, **sampling).text
+        return client.generate("one one one one", max_tokens=30, ignore_eos=True, **sampling).text
 
     greedy = text(temperature=0)
     assert (
@@ -184,7 +184,7 @@ def test_an_answer_outlives_its_worker_and_no_process_does(served, processes, tm
     if worker.popen.poll() is not None:
         worker.start()
     standby = start_worker(processes, tmp_path, "native")
-    router = processes.router([worker.grpc, standby.grpc])
+    router = processes.router([worker.grpc, standby.grpc], "--routing", "round-robin")
     worker.wait_for(lambda: len(router.events("worker joined")) == 2, seconds=800)
     family = psutil.Process(worker.pid).children(recursive=True)
     assert bool(family) == (served.engine != "native")
@@ -273,3 +273,24 @@ def test_serve_runs_the_engine_in_its_own_environment_and_needs_a_tokenizer(tmp_
     flags = ["--engine", "vllm", "--python", python_of("vllm"), "--grpc-port", 0, "--http-port", 0]
     done = tokenway("serve", tmp_path / "model", *flags)
     assert (done.returncode, "has no tokenizer.json" in done.stderr) == (2, True)
+
+
+SGLANG_SAMPLING = """
+from sglang.srt.sampling.sampling_params import SamplingParams
+from tokenway.job_rules import NEUTRAL_SAMPLING
+from tokenway.worker.v1.worker_pb2 import Job
+from tokenway_worker.adapters.sglang_engine import sampling_parameters
+
+lengths = {"max_tokens": 5, "min_tokens": 1, "stop_token_ids": [2]}
+for kind in (None, {"regex": "a"}, {"json_schema": "{}"}, {"choice": {"options": ["a.", "b"]}}):
+    job = Job(**lengths, sampling=NEUTRAL_SAMPLING, constraint=kind)
+    job.sampling.logit_bias[3] = 1
+    parameters = SamplingParams(**sampling_parameters(job, [2]))
+    parameters.verify(100)
+print(parameters.regex, parameters.ignore_eos, parameters.max_new_tokens)
+"""
+
+
+def test_sglangs_own_class_accepts_the_sampling_parameters():
+    done = run(python_of("sglang"), "-c", SGLANG_SAMPLING)
+    assert done.stdout.splitlines()[-1:] == [r"(a\.|b) False 5"], done.stderr

@@ -10,7 +10,7 @@ from tokenway.errors import quoted
 
 def nearest(key: str, valid: Iterable[str]) -> str:
     """ "; did you mean ...?", or nothing if no valid key is close."""
-    matches = difflib.get_close_matches(key[:100].lower(), list(valid), n=1, cutoff=0.5)
+    matches = difflib.get_close_matches(key[:100].lower(), list(valid), n=1, cutoff=0.6)
     return f"; did you mean {matches[0]}?" if matches else ""
 
 

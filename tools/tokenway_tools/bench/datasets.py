@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tokenway.config.files import read_json, read_text
-from tokenway.errors import ConfigError, printable
+from tokenway.errors import ConfigError, printable, quoted
 
 _DATA_BYTES = 2**31
 # vLLM's rule for which ShareGPT conversations count.
@@ -147,14 +147,12 @@ class Dataset:
                 raise ConfigError(
                     f'{printable(path)}: line {number}: needs the text field "prompt"'
                 )
-            output = (
-                self._args.output_len or entry.get("output_tokens") or self._args.custom_output_len
-            )
-            if type(output) is not int or output < 1:
-                raise ConfigError(
-                    f"{printable(path)}: line {number}: output_tokens must be 1 or more"
-                )
-            yield Prompt(printable(entry["prompt"]), output)
+            output = self._args.output_len or entry.get("output_tokens")
+            output = self._args.custom_output_len if output is None else output
+            if type(output) not in (int, float) or not output >= 1 or output % 1 != 0:
+                cause = f"output_tokens must be a whole number above 0, not {quoted(output)}"
+                raise ConfigError(f"{printable(path)}: line {number}: {cause}")
+            yield Prompt(printable(entry["prompt"]), int(output))
 
     def _conversation(self, entry: Any, place: str) -> Prompt | None:
         assert self._tokenizer

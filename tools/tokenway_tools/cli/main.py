@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.metadata
+import io
 import os
 import sys
 import traceback
@@ -19,6 +20,8 @@ USAGE_ERROR, FAILURE, INTERRUPTED = 2, 1, 130
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a locale that is not UTF-8.
     args = build_parser().parse_args(argv)
     module, _, function = args.run.partition(":")
     status = 0
