@@ -20,6 +20,7 @@ from tokenway_worker.native.sequence import Sequence
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
+    pytest.importorskip("triton")
     env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = run(sys.executable, "-m", "tests.support.compile_kernels", env=env, cwd=ROOT)
     assert done.returncode == 0, done.stderr

@@ -5,6 +5,7 @@ import os
 import random
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support.checkpoints import VOCAB_SIZE
@@ -39,6 +40,7 @@ def load_backend(folder, kernels, dtype="float32", *, threads=1, blocks=256, cud
 
         backend = CpuBackend(layout, threads)
     elif kernels == "cuda":
+        pytest.importorskip("triton")
         from tokenway_worker.native.backends.cuda.backend import CudaBackend
 
         backend = CudaBackend(layout, split=SPLIT, **(cuda or {}))
