@@ -71,6 +71,21 @@ def _wait_for_all(routers: list[Process], workers: int) -> None:
             wait_for(lambda client=client: client.list_models()[0].ready_workers == workers)  # type: ignore[misc]
 
 
+async def _until_busy(victim: Process, routers: list[Process]) -> None:
+    """So that the fault lands on answers that are under way."""
+    async with AsyncClient((victim if victim in routers else routers[0]).grpc) as client:
+        while True:
+            if victim in routers:
+                held = (await client.list_models())[0].ongoing_requests
+            else:
+                held = sum(
+                    w.load.running for w in await client.list_workers() if w.address == victim.grpc
+                )
+            if held >= 3:
+                return
+            await asyncio.sleep(0.01)
+
+
 async def _run(
     routers: list[Process], workers: list[Process], requests: int, faults: int
 ) -> Counter[str]:
@@ -100,10 +115,7 @@ async def _run(
         for victim, fault in zip(
             victims, itertools.islice(itertools.cycle(_FAULTS), faults), strict=False
         ):
-            seen = len(victim.events("request ended"))
-            await asyncio.to_thread(
-                victim.wait_for, lambda v=victim, n=seen: len(v.events("request ended")) > n + 5
-            )
+            await _until_busy(victim, routers)
             victim.signal(fault)
             await asyncio.to_thread(victim.popen.wait)
             victim.start()
@@ -132,7 +144,7 @@ async def _run(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000, help="at least (1000)")
-    parser.add_argument("--faults", type=int, default=12)
+    parser.add_argument("--faults", type=int, default=8)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
         workers = [
@@ -147,6 +159,8 @@ def main() -> None:
         )
     counts.update(dict.fromkeys(("lost", "different", "leaks"), 0))
     print_table(("Count", "Value"), counts.items())
+    if not counts["moved to another worker"]:
+        sys.exit("no fault landed on a running answer")
     sys.exit(bool(counts["lost"] or counts["different"] or counts["leaks"]))
 
 

@@ -7,8 +7,6 @@ from tokenway.block_hash import extend_block_hashes
 from tokenway.worker.v1 import worker_pb2 as link
 from tokenway_router.pool.worker_view import Prefill, WorkerView
 
-POLICIES = ("first-token", "least-loaded", "round-robin")
-
 # Costs are in prompt tokens. Computing a prefix a second time also delays whoever comes next and
 # evicts other blocks, so it weighs more than waiting for the first computation. That keeps a burst
 # with one new prefix together.
