@@ -1,5 +1,7 @@
 """transformers is the oracle for the arithmetic."""
 
+import contextlib
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -98,5 +100,6 @@ def test_greedy_tokens_of_smollm2_match():
     ]
     assert len(expected) == 32
     for kernels in ("reference", "cpu"):
-        driver = Driver(load_backend(folder, kernels, threads=2))
-        assert driver.run(job(ids, 32, {"temperature": 0}))[0].tokens == expected.tolist()
+        with contextlib.closing(load_backend(folder, kernels, threads=2)) as backend:
+            (result,) = Driver(backend).run(job(ids, 32, {"temperature": 0}))
+        assert result.tokens == expected.tolist()

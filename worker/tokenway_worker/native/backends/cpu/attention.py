@@ -41,6 +41,7 @@ from tokenway_worker.native.backends.cpu.vectors import (
     store_operand,
     write_element,
 )
+from tokenway_worker.native.backends.cpu.work_sharing import Lease, read_lease, settle
 
 HEAD_PADDING = 2 * LANES
 """Floats after a head in scratch memory, into which whole vectors may spill."""
@@ -113,10 +114,10 @@ def write_cache(
 
 @kernel
 def attend(
-    element: Element, op: Record, shape: Record, rows: StepRows, item: int, scratch: int
-) -> None:
+    element: Element, op: Record, shape: Record, rows: StepRows, lease: Lease, scratch: int
+) -> bool:
     """A few tokens of one sequence, for all the query heads that share one KV head."""
-    tile_count = len(rows.tiles) - 1
+    item, tile_count = read_lease(lease)[0], len(rows.tiles) - 1
     kv_head, first_row = item // tile_count, rows.tiles[item % tile_count]
     group, head_dim = shape.heads // shape.kv_heads, shape.head_dim
     queries = (rows.tiles[item % tile_count + 1] - first_row) * group
@@ -147,11 +148,14 @@ def attend(
             _weigh(element, zero_tile(HALF_TILE_ROWS), shape, rows, context, scores, heads)
         else:
             _weigh(element, zero_tile(TILE_ROWS), shape, rows, context, scores, heads)
+        if first == 0 and not settle(lease):
+            return False
         for index in range(count):
             row, head = first_row + (first + index) // group, (first + index) % group
             source, target = scratch + index * head_stride, op.target + row * op.target_stride
             column = (kv_head * group + head) * head_dim
             _write_head(element, source, read(divisors, index), head_dim, target, column)
+    return True
 
 
 @inlined

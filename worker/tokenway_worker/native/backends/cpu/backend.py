@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tokenway_worker.native.backends.cpu import attention, records, target
+from tokenway_worker.native.backends.cpu import attention, linear, records, target
 from tokenway_worker.native.backends.cpu.memory import Arena, round_up
 from tokenway_worker.native.backends.cpu.program import run_program
 from tokenway_worker.native.backends.cpu.recorder import Recorder
@@ -29,7 +29,7 @@ class CpuBackend(Recorder):
         super().__init__(layout)
         shape = layout.architecture
         self._element = _ELEMENTS[layout.dtype]
-        self._team = Team(threads)
+        self._team = Team(threads, owner=self)
         self._latest_tokens = np.zeros(0, np.int32)
         self._sampler_scratch = self._arena.zeros(
             torch.float32, threads, 2, round_up(shape.vocab_size, LANES)
@@ -37,7 +37,12 @@ class CpuBackend(Recorder):
         rope = self._arena.zeros(torch.float32, layout.max_length, shape.head_dim)
         rope.copy_(rope_table(shape, layout.max_length))
         score_stride = 4 * (round_up(layout.max_length, PANEL) + 3 * LANES)
-        scratch_stride = round_up(attention.scratch_bytes(shape.head_dim, score_stride), 4096)
+        deepest = max(shape.hidden_size, shape.intermediate_size, shape.heads * shape.head_dim)
+        scratch_bytes = max(
+            attention.scratch_bytes(shape.head_dim, score_stride),
+            linear.scratch_bytes(round_up(deepest, LANES)),
+        )
+        scratch_stride = round_up(scratch_bytes, 4096)
         self._shape = np.zeros(1, records.SHAPE)
         for name in ("hidden_size", "heads", "kv_heads", "head_dim", "norm_epsilon"):
             self._shape[name] = getattr(shape, name)
@@ -57,7 +62,9 @@ class CpuBackend(Recorder):
         self._shape["pages"] = pages
         hidden = model.hidden_states()
         self._forward_program = self._take_program()
-        self._logits: torch.Tensor = model.logits(self.gather(hidden))[:, : shape.vocab_size]
+        logits: torch.Tensor = model.logits(self.gather(hidden))[:, : shape.vocab_size]
+        # Sliced beforehand: after a step, torch's code has left the caches and is slow to call.
+        self._logits = [logits[:rows] for rows in range(len(logits) + 1)]
         self._logits_program = self._take_program()
 
     def forward(self, batch: Batch) -> None:
@@ -69,15 +76,15 @@ class CpuBackend(Recorder):
     def logits(self, rows: Ints) -> torch.Tensor:
         program, chosen = self._logits_program, StepRows(rows, rows, rows, rows, rows)
         self._team.run(run_program, len(program), self._element, program, self._shape, chosen)
-        return self._logits[: len(rows)]
+        return self._logits[len(rows)]
 
     def sample(self, logits: torch.Tensor, batch: SampleBatch) -> Callable[[], Sampled]:
         size = (len(batch.rows), batch.logprob_width)
         results = np.empty(size[0], np.int32), np.zeros(size, np.float32), np.zeros(size, np.int32)
         source = (logits.data_ptr(), 4 * logits.stride(0), logits.shape[1])
         edits = (batch.edit_ids, batch.edit_scales, batch.edit_offsets)
-        scratch = self._sampler_scratch
-        self._team.run(run_sampler, 1, source, batch.rows, edits, batch.masks, scratch, results)
+        arguments = (source, batch.rows, edits, batch.masks, self._sampler_scratch, results)
+        self._team.run(run_sampler, 1, *arguments, most=size[0])
         self._latest_tokens = results[0]
         return lambda: Sampled(*results)
 

@@ -1,13 +1,14 @@
 """Products with packed weights, and the row operations around them.
 
 A matrix is stored in panels of 32 output columns: [panel][step][column][term of the step].
+A compact panel holds the same in fewer bits.
 """
 
 import math
 
 import numpy as np
 
-from tokenway_worker.native.backends.cpu import records
+from tokenway_worker.native.backends.cpu import compact, records
 from tokenway_worker.native.backends.cpu.records import Record
 from tokenway_worker.native.backends.cpu.target import LANES, PANEL, TILE_ROWS, inlined, kernel
 from tokenway_worker.native.backends.cpu.tiles import (
@@ -32,13 +33,25 @@ from tokenway_worker.native.backends.cpu.vectors import (
     store,
     store_operand,
 )
-from tokenway_worker.native.backends.cpu.work_sharing import stretch_start
+from tokenway_worker.native.backends.cpu.work_sharing import (
+    Lease,
+    read_lease,
+    settle,
+    stretch_start,
+)
 
-ROW_BLOCK = 128
+ROW_BLOCK = 256
 """Rows that pass over a panel together. They stay in the second-level cache for the next panel."""
-_STREAM_AHEAD = 16384  # Bytes. A single pass is bound by memory, and this measured best.
+_STREAM_AHEAD = 8192  # Bytes. A single pass is bound by memory, and this measured best.
+_GROUP_ROWS = 32  # Their sums wait in scratch memory, and are written together.
+_SUMS_BYTES = 4 * PANEL * _GROUP_ROWS
 HALF_TILE_ROWS = TILE_ROWS // 2
 LOG2_E = math.log2(math.e)
+
+
+def scratch_bytes(depth: int) -> int:
+    """A tile's sums, and a compact panel when expanded."""
+    return _SUMS_BYTES + 2 * PANEL * depth
 
 
 @inlined
@@ -47,12 +60,24 @@ def packed_index(element: Element, term: int, column: int, columns: int) -> int:
     return (term // depth * columns + column) * depth + term % depth
 
 
+@inlined
+def _is_compact(element: Element, op: Record) -> bool:
+    """Asking the element first lets the compiler drop the branch for all others."""
+    return bool(step_depth(element) == 2 and op.is_compact)
+
+
 @kernel
-def embed(element: Element, op: Record, row: int, token_id: int) -> None:
-    panel = op.weights + token_id // PANEL * PANEL * op.depth * element_bytes(element)
+def embed(element: Element, op: Record, row: int, token_id: int, scratch: int) -> None:
+    panel = plain = op.weights + token_id // PANEL * op.panel_bytes
+    target = op.target + row * op.target_stride
+    if _is_compact(element, op):
+        plain = scratch
+        compact.expand(panel, op.depth, plain)
     for term in range(op.depth):
-        value = read_element(element, panel, packed_index(element, term, token_id % PANEL, PANEL))
-        store(op.target + row * op.target_stride, term, value)
+        value = read_element(element, plain, packed_index(element, term, token_id % PANEL, PANEL))
+        store(target, term, value)
+    if _is_compact(element, op):
+        compact.restore_column(panel, op.depth, token_id % PANEL, target)
 
 
 @kernel
@@ -86,64 +111,78 @@ def product_items(panels: int, rows: int) -> int:
 
 @kernel
 def multiply(
-    element: Element, op: Record, rows: int, item: int, team: tuple[int, int], scratch: int
-) -> None:
+    element: Element, op: Record, rows: int, lease: Lease, team: tuple[int, int], scratch: int
+) -> bool:
     """One panel times one block of rows, while the weights that follow arrive from memory."""
+    item = read_lease(lease)[0]
     panel, first = item % op.panels, item // op.panels * ROW_BLOCK
     end = min(rows, first + ROW_BLOCK)
-    step_bytes = PANEL * step_depth(element) * element_bytes(element)
-    steps = op.depth // step_depth(element)
-    weights = op.weights + panel * steps * step_bytes
+    stored = weights = op.weights + panel * op.panel_bytes
+    # Decoding within a pass hides behind the wait for memory. With many passes, it is done once.
+    decodes = _is_compact(element, op)
+    if decodes and end - first > _GROUP_ROWS:
+        weights, decodes = scratch + _SUMS_BYTES, False
+        compact.expand(stored, op.depth, weights)
     # Spread the fetching over all passes, so that it overlaps all of the arithmetic.
     passes = (end - first + TILE_ROWS - 1) // TILE_ROWS * (PANEL // TILE_COLUMNS)
-    pace = (step_bytes + passes - 1) // passes
-    ahead = (
-        weights + _STREAM_AHEAD if passes == 1 else _weights_after(element, op, rows, item, team)
-    )
-    for row in range(first, end, TILE_ROWS):
-        count = min(TILE_ROWS, end - row)
-        left = (op.source + row * op.source_stride, op.source_stride)
-        for column in range(0, PANEL, TILE_COLUMNS):
-            start = weights + column * step_bytes // PANEL
-            right = (start, start + step_bytes // 2, step_bytes)
-            fetch = (ahead, ahead + pace // 2, pace)
-            sums = scratch + 4 * column
-            # A tile taller than `count` computes padding rows, which nothing reads.
-            if count == 1:
-                _tile_product(element, zero_tile(1), steps, left, right, fetch, sums)
-            elif count <= HALF_TILE_ROWS:
-                _tile_product(element, zero_tile(HALF_TILE_ROWS), steps, left, right, fetch, sums)
-            else:
-                _tile_product(element, zero_tile(TILE_ROWS), steps, left, right, fetch, sums)
-            ahead += steps * pace
-        for offset in range(count):
-            _finish_row(element, op, row + offset, panel, scratch + 4 * PANEL * offset)
+    share = op.panel_bytes // passes
+    ahead = stored + _STREAM_AHEAD if passes == 1 else _weights_after(op, rows, item, team)
+    for group in range(first, end, _GROUP_ROWS):
+        size = min(_GROUP_ROWS, end - group)
+        for offset in range(0, size, TILE_ROWS):
+            left = (op.source + (group + offset) * op.source_stride, op.source_stride)
+            count, sums = size - offset, scratch + 4 * PANEL * offset
+            for column in range(0, PANEL, TILE_COLUMNS):
+                right, fetch = (weights, op.depth, column, decodes), (ahead, share)
+                # A tile taller than `count` computes padding rows, which nothing reads.
+                if count == 1:
+                    _pass(element, zero_tile(1), left, right, fetch, sums)
+                elif count <= HALF_TILE_ROWS:
+                    _pass(element, zero_tile(HALF_TILE_ROWS), left, right, fetch, sums)
+                else:
+                    _pass(element, zero_tile(TILE_ROWS), left, right, fetch, sums)
+                ahead += share
+        if _is_compact(element, op):
+            left = (op.source + group * op.source_stride, op.source_stride)
+            compact.restore_sums(element, stored, left, size, scratch)
+        if group == first and not settle(lease):
+            return False
+        for offset in range(size):
+            _finish_row(element, op, group + offset, panel, scratch + 4 * PANEL * offset)
+    return True
 
 
 @inlined
-def _weights_after(
-    element: Element, op: Record, rows: int, item: int, team: tuple[int, int]
-) -> int:
+def _weights_after(op: Record, rows: int, item: int, team: tuple[int, int]) -> int:
     """The panel that this thread most likely takes next, in this product or the following one."""
     thread, threads = team
-    column_bytes = PANEL * element_bytes(element)
     if item + 1 != stretch_start(product_items(op.panels, rows), thread + 1, threads):
-        return op.weights + (item + 1) % op.panels * op.depth * column_bytes  # type: ignore[no-any-return]
+        return op.weights + (item + 1) % op.panels * op.panel_bytes  # type: ignore[no-any-return]
     panel = stretch_start(product_items(op.next_panels, rows), thread, threads) % op.next_panels
-    return op.next_weights + panel * op.next_depth * column_bytes  # type: ignore[no-any-return]
+    return op.next_weights + panel * op.next_panel_bytes  # type: ignore[no-any-return]
 
 
 @inlined
-def _tile_product(
+def _pass(
     element: Element,
     tile: Tile,
-    steps: int,
     left: tuple[int, int],
-    right: tuple[int, int, int],
-    ahead: tuple[int, int, int],
+    right: tuple[int, int, int, bool],
+    fetch: tuple[int, int],
     sums: int,
 ) -> None:
-    store_tile(accumulate(element, tile, steps, left, right, ahead), sums, 4 * PANEL)
+    """One tile's way through a panel. `fetch` is the address and size of what is needed next."""
+    weights, depth, column, decodes = right
+    ahead, size = fetch
+    if decodes:
+        tile = compact.accumulate(element, tile, weights, depth, left, fetch)
+    else:
+        steps = depth // step_depth(element)
+        column_bytes = step_depth(element) * element_bytes(element)
+        start, pace = weights + column * column_bytes, (size + steps - 1) // steps
+        columns = (start, start + LANES * column_bytes, PANEL * column_bytes)
+        tile = accumulate(element, tile, steps, left, columns, (ahead, ahead + pace // 2, pace))
+    store_tile(tile, sums + 4 * column, 4 * PANEL)
 
 
 @inlined

@@ -3,11 +3,21 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenway_worker.native.backends.cpu import attention, linear, records
+from tokenway_worker.native.backends.cpu import atomics, attention, linear, records
 from tokenway_worker.native.backends.cpu.records import Record, StepRows
 from tokenway_worker.native.backends.cpu.target import entry_point, inlined
 from tokenway_worker.native.backends.cpu.vectors import Element
-from tokenway_worker.native.backends.cpu.work_sharing import Counters, claim, finish_phase
+from tokenway_worker.native.backends.cpu.work_sharing import (
+    Counters,
+    Lease,
+    claim,
+    finish_phase,
+    read_lease,
+    settle,
+    take_lease,
+)
+
+_LEAST_PATIENCE_NS = 10_000
 
 
 @inlined
@@ -20,6 +30,30 @@ def _item_count(op: Record, shape: Record, rows: StepRows) -> int:
     return count
 
 
+@inlined
+def _run_item(
+    element: Element, op: Record, shape: Record, rows: StepRows, lease: Lease, team: tuple[int, int]
+) -> bool:
+    """False if another thread has settled the lease."""
+    item, scratch = read_lease(lease)[0], shape.scratch + team[0] * shape.scratch_stride
+    if op.panels:
+        return bool(linear.multiply(element, op, len(rows.token_ids), lease, team, scratch))
+    if op.kind == records.ATTEND:
+        return bool(attention.attend(element, op, shape, rows, lease, scratch))
+    # The rest write from their start, and are too short to be interrupted often.
+    if not settle(lease):
+        return False
+    if op.kind == records.WRITE_CACHE:
+        attention.write_cache(element, op, shape, rows, item, scratch)
+    elif op.kind == records.NORM:
+        linear.rms_norm(element, op, shape, item)
+    elif op.kind == records.EMBED:
+        linear.embed(element, op, item, rows.token_ids[item], scratch)
+    else:
+        linear.gather(op, item, rows.token_ids[item])
+    return True
+
+
 @entry_point
 def run_program(
     thread: int,
@@ -30,27 +64,19 @@ def run_program(
     rows: StepRows,
 ) -> None:
     shape: Record = shapes[0]
-    scratch = shape.scratch + thread * shape.scratch_stride
-    team = (thread, len(counters) - 1)
     for phase in range(len(program)):
         op: Record = program[phase]
-        items = _item_count(op, shape, rows)
-        done = tried = np.int64(0)
+        items, began = _item_count(op, shape, rows), atomics.nanoseconds()
+        done, tried = 0, np.int64(0)
         while True:
             item, tried = claim(counters, phase, items, thread, tried)
-            if item < 0:
-                break
-            done += 1
-            if op.panels:
-                linear.multiply(element, op, len(rows.token_ids), item, team, scratch)
-            elif op.kind == records.ATTEND:
-                attention.attend(element, op, shape, rows, item, scratch)
-            elif op.kind == records.WRITE_CACHE:
-                attention.write_cache(element, op, shape, rows, item, scratch)
-            elif op.kind == records.NORM:
-                linear.rms_norm(element, op, shape, item)
-            elif op.kind == records.EMBED:
-                linear.embed(element, op, item, rows.token_ids[item])
+            if item >= 0:
+                lease = take_lease(counters, thread, phase, item, done + 1)
             else:
-                linear.gather(op, item, rows.token_ids[item])
-        finish_phase(counters, phase, items, done)
+                # Twice the time of this thread's own items tells a stalled item from a long one.
+                patience = _LEAST_PATIENCE_NS + 2 * (atomics.nanoseconds() - began) // max(1, done)
+                lease = finish_phase(counters, thread, phase, items, done, patience)
+                if not lease[1]:
+                    break
+            is_ours = _run_item(element, op, shape, rows, lease, (thread, len(counters) - 1))
+            done = read_lease(lease)[1] if is_ours else 0

@@ -1,71 +1,32 @@
 """The model's operations on a CPU. They compute nothing: they write a table for `run_program`."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from tokenway_worker.native.backends.cpu import records, target
-from tokenway_worker.native.backends.cpu.memory import Arena, round_up
+from tokenway_worker.native.backends.cpu import records
+from tokenway_worker.native.backends.cpu.memory import round_up
+from tokenway_worker.native.backends.cpu.packing import Matrix, Packer
 from tokenway_worker.native.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from tokenway_worker.native.backends.interface import Layout
 
 
-@dataclass(frozen=True)
-class Matrix:
-    panels: Tensor
-    bias: Tensor | None
-    depth: int
-    columns: int
-
-
-class Recorder:
+class Recorder(Packer):
     """Activations are buffers, one for each role, with zeros in the padding of their rows."""
 
     cache: Tensor
 
     def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.dtype)
         self.layout = layout
-        self._arena = Arena()
-        self._step_depth = 2 if layout.dtype is torch.bfloat16 and target.HAS_BF16_DOT else 1
-        self._operand = torch.bfloat16 if self._step_depth == 2 else torch.float32
+        self._operand = torch.bfloat16 if self._is_paired else torch.float32
         self._buffers: dict[str, Tensor] = {}
         self._recorded: list[dict[str, int]] = []
 
-    def pack_vector(self, values: Tensor) -> Tensor:
-        packed = self._arena.zeros(torch.float32, round_up(len(values), PANEL))
-        packed[: len(values)] = values.to(self.layout.dtype)
-        return packed
-
-    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        columns, depth = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], LANES)
-        padded = weight
-        if weight.shape != (columns, depth):
-            padded = functional.pad(weight, (0, depth - weight.shape[1], 0, columns - len(weight)))
-        ordered = padded.view(-1, PANEL, depth // self._step_depth, self._step_depth).transpose(
-            1, 2
-        )
-        panels = self._arena.zeros(self.layout.dtype, *ordered.shape).copy_(ordered)
-        return Matrix(panels, None if bias is None else self.pack_vector(bias), depth, columns)
-
-    def pack_gated(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        def interleave(rows: Tensor) -> Tensor:
-            halves = rows.view(2, len(rows) // 2, -1)
-            halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
-            return halves.view(2, -1, LANES, halves.shape[2]).transpose(0, 1).flatten(0, 2)
-
-        return self.pack_matrix(
-            interleave(weight), None if bias is None else interleave(bias)[:, 0]
-        )
-
     def embed(self, table: Matrix) -> Tensor:
         hidden = self._buffer("hidden", table.depth, torch.float32)
-        return self._record(
-            records.EMBED, hidden, hidden, weights=table.panels.data_ptr(), depth=table.depth
-        )
+        return self._record(records.EMBED, hidden, hidden, **_fields(table))
 
     def gather(self, x: Tensor) -> Tensor:
         width = round_up(self.layout.architecture.hidden_size, LANES)
@@ -106,7 +67,7 @@ class Recorder:
             for name, value in fields.items():
                 program[name][index] = value
         products = np.flatnonzero(program["panels"])
-        for name in ("weights", "depth", "panels"):
+        for name in ("weights", "panels", "panel_bytes"):
             program[f"next_{name}"][products] = program[name][np.roll(products, -1)]
         self._recorded = []
         return program
@@ -121,15 +82,7 @@ class Recorder:
         return self._buffers[role]
 
     def _product(self, kind: int, x: Tensor, matrix: Matrix, result: Tensor) -> Tensor:
-        return self._record(
-            kind,
-            x,
-            result,
-            weights=matrix.panels.data_ptr(),
-            bias=_address(matrix.bias),
-            depth=matrix.depth,
-            panels=len(matrix.panels),
-        )
+        return self._record(kind, x, result, panels=len(matrix.panels), **_fields(matrix))
 
     def _record(self, kind: int, source: Tensor, result: Tensor, **fields: int) -> Tensor:
         for name, tensor in (("source", source), ("target", result)):
@@ -141,3 +94,13 @@ class Recorder:
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _fields(matrix: Matrix) -> dict[str, int]:
+    return {
+        "weights": matrix.panels.data_ptr(),
+        "bias": _address(matrix.bias),
+        "depth": matrix.depth,
+        "panel_bytes": matrix.panels[0].nbytes,
+        "is_compact": matrix.is_compact,
+    }

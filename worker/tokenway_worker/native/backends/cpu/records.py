@@ -23,8 +23,10 @@ OPERATION = np.dtype(
             "bias",
             "depth",  # Columns of the source, padded.
             "panels",
+            "panel_bytes",
+            "is_compact",
             "next_weights",  # Those of the following product, to fetch early.
-            "next_depth",
+            "next_panel_bytes",
             "next_panels",
             "cache",  # This layer's part of the KV pool.
         )

@@ -63,7 +63,7 @@ def run_sampler(
         if row.logprobs >= 0:
             logprob_ids[index, 0] = tokens[index]
             _report(raw, work, size, row.logprobs, logprob_ids[index], logprobs[index])
-    finish_phase(counters, 0, len(rows), done)
+    finish_phase(counters, thread, 0, len(rows), done, 0)
 
 
 @kernel

@@ -24,7 +24,7 @@ from tokenway_worker.native.backends.cpu.llvm import (
     Value,
 )
 from tokenway_worker.native.backends.cpu.target import LANES, TILE_VECTORS, inlined
-from tokenway_worker.native.backends.cpu.vectors import Element
+from tokenway_worker.native.backends.cpu.vectors import VECTOR, Element
 
 Tile = Any
 TILE_COLUMNS = TILE_VECTORS * LANES
@@ -63,11 +63,12 @@ def store_tile(_: Any, tile: Type, address: Type, stride: Type) -> Any:
 
 
 @intrinsic
-def _step(_: Any, element: Type, tile: Type, a: Type, stride: Type, b0: Type, b1: Type) -> Any:
+def add_step(_: Any, element: Type, tile: Type, a: Type, stride: Type, b0: Type, b1: Type) -> Any:
+    """Add four bytes of each row at `a`, times the columns `b0` and `b1`."""
+
     def body(
-        builder: Builder, _: Value, totals: Value, a: Value, stride: Value, *b: Value
+        builder: Builder, _: Value, totals: Value, a: Value, stride: Value, *columns: Value
     ) -> Value:
-        columns = [_load_columns(builder, element, address) for address in b[:TILE_VECTORS]]
         combine = functools.partial(_pair_dot if llvm.is_paired(element) else _product, builder)
         for cell, (row, vector) in tile.cells():
             address = builder.add(a, builder.mul(stride, I64(row)))
@@ -76,13 +77,17 @@ def _step(_: Any, element: Type, tile: Type, a: Type, stride: Type, b0: Type, b1
             totals = builder.insert_value(totals, total, cell)
         return totals
 
-    return llvm.emitter(tile, (element, tile, _INT, _INT, _INT, _INT), body)
+    return llvm.emitter(tile, (element, tile, _INT, _INT, VECTOR, VECTOR), body)
 
 
-def _load_columns(builder: Builder, element: Type, address: Value) -> Value:
-    if element == llvm.FLOAT32 or llvm.is_paired(element):
-        return llvm.load(builder, address, FLOATS)
-    return llvm.widen(builder, element, llvm.load(builder, address, ir.VectorType(I16, LANES)))
+@intrinsic
+def _load_columns(_: Any, element: Type, address: Type) -> Any:
+    def body(builder: Builder, _: Value, address: Value) -> Value:
+        if element == llvm.FLOAT32 or llvm.is_paired(element):
+            return llvm.load(builder, address, FLOATS)
+        return llvm.widen(builder, element, llvm.load(builder, address, ir.VectorType(I16, LANES)))
+
+    return llvm.emitter(VECTOR, (element, _INT), body)
 
 
 def _product(builder: Builder, total: Value, a: Value, b: Value) -> Value:
@@ -95,11 +100,11 @@ def _pair_dot(builder: Builder, total: Value, a: Value, b: Value) -> Value:
 
 
 @intrinsic
-def _prefetch(_: Any, address: Type) -> Any:
+def prefetch(_: Any, address: Type) -> Any:
     def body(builder: Builder, address: Value) -> None:
         pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
-        for_reading, into_level_two, as_data = I32(0), I32(2), I32(1)
-        arguments = (pointer, for_reading, into_level_two, as_data)
+        for_reading, into_level_one, as_data = I32(0), I32(3), I32(1)
+        arguments = (pointer, for_reading, into_level_one, as_data)
         llvm.call(builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
     return llvm.emitter(types.none, (_INT,), body)
@@ -124,8 +129,9 @@ def accumulate(
     b0, b1, stride = right
     next0, next1, next_stride = ahead
     for step in range(steps):
-        _prefetch(next0 + step * next_stride)
-        _prefetch(next1 + step * next_stride)
-        offset = step * stride
-        tile = _step(element, tile, a + 4 * step, row_stride, b0 + offset, b1 + offset)
+        prefetch(next0 + step * next_stride)
+        prefetch(next1 + step * next_stride)
+        low = _load_columns(element, b0 + step * stride)
+        high = _load_columns(element, b1 + step * stride)
+        tile = add_step(element, tile, a + 4 * step, row_stride, low, high)
     return tile

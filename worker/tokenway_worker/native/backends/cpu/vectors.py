@@ -94,6 +94,12 @@ def read(_: Any, base: Type, index: Type) -> Any:
 
 
 @intrinsic
+def read_integer(_: Any, base: Type, index: Type) -> Any:
+    """One int32."""
+    return emitter(types.int32, (_INT, _INT), lambda b, p, i: llvm.load(b, _at(b, p, i, 4), I32))
+
+
+@intrinsic
 def read_element(_: Any, element: Type, base: Type, index: Type) -> Any:
     def body(builder: Builder, _element: Value, base: Value, index: Value) -> Value:
         address = _at(builder, base, index, element.bitwidth // 8)
