@@ -1,6 +1,7 @@
 """Choosing an engine. Its options are validated at once, and it is imported only to be loaded."""
 
 import functools
+import gc
 import importlib
 import importlib.util
 from collections.abc import Awaitable, Callable, Sequence
@@ -34,8 +35,12 @@ def engine_loader(
     _require(engine, "numba", "safetensors")
 
     def load() -> Engine:
-        from tokenway_worker.native.loader import load_engine
-
+        gc.disable()  # Importing torch makes many objects, and searching them takes half a second.
+        try:
+            from tokenway_worker.native.loader import load_engine
+        finally:
+            gc.freeze()
+            gc.enable()
         return load_engine(model, resolved)
 
     return lambda: on_daemon_thread(load)

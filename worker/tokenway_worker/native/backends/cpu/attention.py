@@ -1,7 +1,8 @@
 """Attention straight from the pages of the KV pool.
 
-A layer's pool is [KV head][keys, values][page]. A page holds 16 tokens, packed as the right side of
-a product: keys with the tokens as columns, values with the tokens as terms.
+The pool is [shelf][layer][KV head][keys, values][page]. So a head's pages lie in long runs, and yet
+memory is taken up only shelf by shelf. A page holds 16 tokens, packed as the right side of a
+product: keys with the tokens as columns, values with the tokens as terms.
 
 A row's softmax is taken over its whole context at once, in lanes aligned to absolute position, so
 it needs no splits and its bits are the same in any chunk.
@@ -63,11 +64,19 @@ def _page_bytes(element: Element, shape: Record) -> int:
 
 
 @inlined
+def _run_bytes(element: Element, shape: Record) -> int:
+    """Of one head's keys, or its values, on one shelf."""
+    size: int = _page_bytes(element, shape) << shape.shelf_shift
+    return size
+
+
+@inlined
 def _page_offset(element: Element, shape: Record, rows: StepRows, table: int, page: int) -> int:
     # Blocks hold a power of two of pages, and shifting is far cheaper than dividing.
     block = rows.blocks[table + (page >> shape.page_shift)]
-    within = page & ((1 << shape.page_shift) - 1)
-    offset: int = ((block << shape.page_shift) + within) * _page_bytes(element, shape)
+    number = (block << shape.page_shift) + (page & ((1 << shape.page_shift) - 1))
+    shelf, within = number >> shape.shelf_shift, number & ((1 << shape.shelf_shift) - 1)
+    offset: int = shelf * shape.shelf_stride + within * _page_bytes(element, shape)
     return offset
 
 
@@ -95,7 +104,7 @@ def write_cache(
     position, table, head_dim = rows.positions[row], rows.tables[row], shape.head_dim
     slot = position % PAGE
     page = op.cache + _page_offset(element, shape, rows, table, position // PAGE)
-    region = shape.pages * _page_bytes(element, shape)
+    region = _run_bytes(element, shape)
     is_last = row + 1 == len(rows.tables) or rows.tables[row + 1] != table
     for head in range(shape.kv_heads):
         key = op.source + row * op.source_stride + 4 * (shape.heads + head) * head_dim
@@ -121,7 +130,7 @@ def attend(
     kv_head, first_row = item // tile_count, rows.tiles[item % tile_count]
     group, head_dim = shape.heads // shape.kv_heads, shape.head_dim
     queries = (rows.tiles[item % tile_count + 1] - first_row) * group
-    keys = op.cache + 2 * kv_head * shape.pages * _page_bytes(element, shape)
+    keys = op.cache + 2 * kv_head * _run_bytes(element, shape)
     head_stride = 4 * (head_dim + HEAD_PADDING)
     heads, rotated = (scratch, head_stride), scratch + TILE_ROWS * head_stride
     divisors = rotated + head_stride
@@ -172,7 +181,7 @@ def _score(
     last = (length - 1) // PAGE
     steps = shape.head_dim // step_depth(element)
     stride = PAGE * step_depth(element) * element_bytes(element)
-    values = keys + shape.pages * _page_bytes(element, shape)
+    values = keys + _run_bytes(element, shape)
     for page in range(0, last + 1, TILE_COLUMNS // PAGE):
         first = keys + _page_offset(element, shape, rows, table, page)
         second = keys + _page_offset(element, shape, rows, table, min(page + 1, last))
@@ -226,7 +235,7 @@ def _weigh(
     column_bytes = depth * element_bytes(element)
     stride, apart = shape.head_dim * column_bytes, LANES * column_bytes
     for column in range(0, shape.head_dim, TILE_COLUMNS):
-        values = keys + shape.pages * _page_bytes(element, shape) + column * column_bytes
+        values = keys + _run_bytes(element, shape) + column * column_bytes
         tile = zeros
         for page in range(last + 1):
             steps = (min(PAGE, length - page * PAGE) + depth - 1) // depth

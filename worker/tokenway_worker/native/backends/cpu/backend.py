@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tokenway_worker.native.backends.cpu import attention, linear, records, target
-from tokenway_worker.native.backends.cpu.memory import Arena, round_up
+from tokenway_worker.native.backends.cpu.memory import Arena, populate_in_background, round_up
 from tokenway_worker.native.backends.cpu.program import run_program
 from tokenway_worker.native.backends.cpu.recorder import Recorder
 from tokenway_worker.native.backends.cpu.records import StepRows
@@ -20,6 +20,7 @@ from tokenway_worker.native.model.transformer import Transformer
 from tokenway_worker.native.sampling import SampleBatch, Sampled
 
 _ELEMENTS = {torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.float32: np.float32(0)}
+_READY_PAGES = 1024  # The first requests then wait for no page faults, which can be slow in a VM.
 
 
 class CpuBackend(Recorder):
@@ -57,9 +58,12 @@ class CpuBackend(Recorder):
 
     def prepare(self, model: Transformer, blocks: int) -> None:
         shape, pages = self.layout.architecture, blocks * self.layout.block_size // PAGE
-        size = (shape.layers, shape.kv_heads, 2, pages, PAGE * shape.head_dim)
-        self.cache = Arena().zeros(self.layout.dtype, *size)
-        self._shape["pages"] = pages
+        # Up to 64 pages a shelf, and so few that rounding the pool up adds at most 1/32.
+        shift = min(6, max(0, pages.bit_length() - 6))
+        shelf = (shape.layers, shape.kv_heads, 2, 2**shift, PAGE * shape.head_dim)
+        self.cache = Arena().zeros(self.layout.dtype, -(-pages >> shift), *shelf)
+        self._shape["shelf_shift"], self._shape["shelf_stride"] = shift, self.cache[0].nbytes
+        populate_in_background(self.cache[: _READY_PAGES >> shift])
         hidden = model.hidden_states()
         self._forward_program = self._take_program()
         logits: torch.Tensor = model.logits(self.gather(hidden))[:, : shape.vocab_size]

@@ -1,13 +1,17 @@
 """Zeroed memory at fixed addresses, on huge pages where the system has them."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+import sys
+import threading
 
 import torch
 
 _CHUNK_BYTES = 64 * 2**20
 _HUGE_PAGE = 2 * 2**20
+_MADV_POPULATE_WRITE = 23
 _SLACK = 256
 """Bytes after each allocation that a whole-vector load may run into."""
 
@@ -27,6 +31,19 @@ class Arena:
             self._chunks.append(self._free)
         tensor, self._free = self._free[:size], self._free[taken:]
         return tensor.view(dtype).view(shape)
+
+
+def populate_in_background(memory: torch.Tensor) -> None:
+    """Have Linux provide the pages of `memory` before their first use. Its content is untouched."""
+
+    def populate() -> None:
+        # Unlike mmap's method, this releases the GIL. Each call blocks other mappings meanwhile.
+        madvise, start = ctypes.CDLL(None).madvise, memory.data_ptr()
+        for at in range(start, start + memory.nbytes, _HUGE_PAGE):
+            madvise(ctypes.c_void_p(at), ctypes.c_size_t(_HUGE_PAGE), _MADV_POPULATE_WRITE)
+
+    if sys.platform == "linux":
+        threading.Thread(target=populate, name="populate", daemon=True).start()
 
 
 def round_up(number: int, multiple: int) -> int:

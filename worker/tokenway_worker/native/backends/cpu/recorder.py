@@ -56,7 +56,7 @@ class Recorder(Packer):
     def attention(
         self, qkv: Tensor, layer: int, q_norm: Tensor | None, k_norm: Tensor | None
     ) -> Tensor:
-        shape, cache = self.layout.architecture, self.cache[layer].data_ptr()
+        shape, cache = self.layout.architecture, self.cache[0, layer].data_ptr()
         attended = self._buffer("attended", shape.heads * shape.head_dim, self._operand)
         self._record(records.WRITE_CACHE, qkv, qkv, weights=_address(k_norm), cache=cache)
         return self._record(records.ATTEND, qkv, attended, weights=_address(q_norm), cache=cache)

@@ -28,7 +28,7 @@ OPERATION = np.dtype(
             "next_weights",  # Those of the following product, to fetch early.
             "next_panel_bytes",
             "next_panels",
-            "cache",  # This layer's part of the KV pool.
+            "cache",  # This layer's part of the KV pool's first shelf.
         )
     ]
 )
@@ -42,7 +42,8 @@ SHAPE = np.dtype(
         ("norm_epsilon", np.float64),
         ("rope", np.int64),
         ("page_shift", np.int64),  # A block holds 2 ** page_shift pages.
-        ("pages", np.int64),  # In the pool, for one head's keys in one layer.
+        ("shelf_shift", np.int64),  # And a shelf 2 ** shelf_shift.
+        ("shelf_stride", np.int64),
         ("scratch", np.int64),
         ("scratch_stride", np.int64),  # From thread to thread.
         ("score_stride", np.int64),
