@@ -12,7 +12,7 @@ from tokenway.lifecycle import first_of
 from tokenway_tools.bench.clients import Failure, Measurement
 from tokenway_tools.bench.statistics import percentile
 
-_LAG_PROBE_SECONDS = 0.01
+_LAG_PROBE_SECONDS = 0.025
 _NOTICEABLE_SECONDS = 0.05
 _BUSY_SHARE = 0.9
 

@@ -22,6 +22,7 @@ from tokenway_worker.native.backends.cpu.tiles import (
     TILE_COLUMNS,
     Tile,
     accumulate,
+    prefetch_rows,
     store_tile,
     zero_tile,
 )
@@ -135,11 +136,13 @@ def attend(
     heads, rotated = (scratch, head_stride), scratch + TILE_ROWS * head_stride
     divisors = rotated + head_stride
     scores = (divisors + 4 * LANES, shape.score_stride)
+    own = op.source + first_row * op.source_stride + 4 * kv_head * group * head_dim
+    prefetch_rows(own, op.source_stride, queries // group, 4 * group * head_dim)
     for first in range(0, queries, TILE_ROWS):
         count = min(TILE_ROWS, queries - first)
         for index in range(count):
             row, head = first_row + (first + index) // group, (first + index) % group
-            query = op.source + row * op.source_stride + 4 * (kv_head * group + head) * head_dim
+            query = own + (row - first_row) * op.source_stride + 4 * head * head_dim
             _rotate(shape, query, op.weights, rows.positions[row], rotated)
             for at in range(0, head_dim, LANES):
                 store_operand(element, scratch + index * head_stride, at, load(rotated, at))

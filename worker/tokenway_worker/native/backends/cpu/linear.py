@@ -15,6 +15,7 @@ from tokenway_worker.native.backends.cpu.tiles import (
     TILE_COLUMNS,
     Tile,
     accumulate,
+    prefetch_rows,
     store_tile,
     zero_tile,
 )
@@ -40,7 +41,7 @@ from tokenway_worker.native.backends.cpu.work_sharing import (
     stretch_start,
 )
 
-ROW_BLOCK = 256
+ROW_BLOCK = 128
 """Rows that pass over a panel together. They stay in the second-level cache for the next panel."""
 _STREAM_AHEAD = 8192  # Bytes. A single pass is bound by memory, and this measured best.
 _GROUP_ROWS = 32  # Their sums wait in scratch memory, and are written together.
@@ -127,11 +128,16 @@ def multiply(
     passes = (end - first + TILE_ROWS - 1) // TILE_ROWS * (PANEL // TILE_COLUMNS)
     share = op.panel_bytes // passes
     ahead = stored + _STREAM_AHEAD if passes == 1 else _weights_after(op, rows, item, team)
+    result_bytes = 4 * PANEL
+    if op.kind == records.GATED_LINEAR:
+        result_bytes = 4 * LANES // step_depth(element)
     for group in range(first, end, _GROUP_ROWS):
         size = min(_GROUP_ROWS, end - group)
         for offset in range(0, size, TILE_ROWS):
             left = (op.source + (group + offset) * op.source_stride, op.source_stride)
-            count, sums = size - offset, scratch + 4 * PANEL * offset
+            count, sums = min(TILE_ROWS, size - offset), scratch + 4 * PANEL * offset
+            results = op.target + (group + offset) * op.target_stride + panel * result_bytes
+            prefetch_rows(results, op.target_stride, count, result_bytes)
             for column in range(0, PANEL, TILE_COLUMNS):
                 right, fetch = (weights, op.depth, column, decodes), (ahead, share)
                 # A tile taller than `count` computes padding rows, which nothing reads.

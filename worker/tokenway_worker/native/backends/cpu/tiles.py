@@ -111,6 +111,14 @@ def prefetch(_: Any, address: Type) -> Any:
 
 
 @inlined
+def prefetch_rows(start: int, stride: int, rows: int, size: int) -> None:
+    """`size` bytes of each row. The processor does not foresee so long a stride."""
+    for row in range(rows):
+        for at in range(0, size, 64):
+            prefetch(start + row * stride + at)
+
+
+@inlined
 def accumulate(
     element: Element,
     tile: Tile,
