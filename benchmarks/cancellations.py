@@ -5,7 +5,7 @@ import asyncio
 import psutil
 import uvloop
 
-from benchmarks.router import paced_fleet, request
+from benchmarks.paced_fleet import paced_fleet, request
 from tokenway.transport import open_async_channel
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceServiceStub

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.processes import Process, Processes, wait_for
-from benchmarks.workloads import SMALL, WORKLOADS, bench
+from benchmarks.workloads import SMALL, WORKLOADS, Workload, bench
 from tokenway import AsyncClient, Client, TokenwayError
 from tokenway.probe import is_serving
 from tokenway_tools.tables import print_table
@@ -104,16 +104,7 @@ async def _open_loop(
 
 def overload(processes: Processes) -> Figures:
     router = _router(processes, _start(processes, 1, "--max-num-seqs", 16))
-    closed = (
-        "--random-input-len",
-        64,
-        "--random-output-len",
-        32,
-        "--max-concurrency",
-        32,
-        "--num-prompts",
-        256,
-    )
+    closed = Workload(at_once=32, requests=256, prompt=64, output=32).flags
     shares: list[float] = []
     refusals: list[float] = []
     probes: list[bool] = []

@@ -10,6 +10,7 @@ import time
 import urllib.request
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -25,6 +26,7 @@ from tokenway_worker.native.model.architecture import read_architecture
 
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 _POOL_BYTES = 10**9  # The default KV pool is the only mapping this large.
+_PLOTTED = ("Tokenway", "vLLM", "limit")
 _SAMPLED = ("--temperature", 0.8, "--top-p", 0.9)
 
 
@@ -68,6 +70,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--avx2", action="store_true", help="keep Tokenway's kernels to AVX2")
     parser.add_argument("--sampled", action="store_true", help="also with temperature and top-p")
+    parser.add_argument("--grpc", action="store_true", help="also through the Python client")
     parser.add_argument("--plot", type=Path, metavar="SVG")
     args = parser.parse_args()
     config = checkpoint.read_model_config(checkpoint.locate(args.model, checkpoint.TEXT_FILES), {})
@@ -76,27 +79,28 @@ def main() -> None:
         began = time.monotonic()
         ours = processes.serve(args.model, "--dtype", "bfloat16", env=_AVX2 if args.avx2 else None)
         facts = {"Tokenway ready after (s)": round(time.monotonic() - began, 1)}
-        contenders = {"Tokenway": (ours, ())} | (
-            {"sampled": (ours, _SAMPLED)} if args.sampled else {}
-        )
+        contenders: dict[str, tuple[str, tuple[object, ...]]] = {"Tokenway": (ours.http, ())}
+        if args.grpc:
+            contenders["gRPC"] = (ours.grpc, ())
+        if args.sampled:
+            contenders["sampled"] = (ours.http, _SAMPLED)
+        vllm = None
         if args.vllm_python:
-            began = time.monotonic()
-            contenders["vLLM"] = (start_vllm(processes, args.vllm_python, args.model), ())
+            began, vllm = time.monotonic(), start_vllm(processes, args.vllm_python, args.model)
+            contenders["vLLM"] = (vllm.http, ())
             facts["vLLM ready after (s)"] = round(time.monotonic() - began, 1)
 
-        def measure(name: str, *flags: object) -> dict[str, object]:
-            server, own_flags = contenders[name]
-            if "vLLM" in contenders:  # Its idle threads may spin.
-                os.killpg(
-                    contenders["vLLM"][0].pid, signal.SIGCONT if name == "vLLM" else signal.SIGSTOP
-                )
-            return bench(server.http, args.model, *flags, *own_flags)
+        def measure(name: str, *flags: object) -> dict[str, Any]:
+            address, own_flags = contenders[name]
+            if vllm:  # Its idle threads may spin.
+                os.killpg(vllm.pid, signal.SIGCONT if name == "vLLM" else signal.SIGSTOP)
+            return bench(address, args.model, *flags, *own_flags)
 
         for name in contenders:
             result = measure(
                 name, *WORKLOADS["batch"].flags, "--random-output-len", 32, "--check-determinism"
             )
-            facts[f"{name}: same answer under load as alone"] = result["determinism"]  # type: ignore[assignment]
+            facts[f"{name}: same answer under load as alone"] = result["determinism"]
         for round_number in range(args.rounds):
             measure("Tokenway", *WARM_UP.flags)
             ceilings = Ceilings.measure("cpu")
@@ -107,7 +111,7 @@ def main() -> None:
                 )
                 speeds[workload, "limit"].append(limit)
                 for name in list(contenders)[:: -1 if round_number % 2 else 1]:
-                    speeds[workload, name].append(measure(name, *shape.flags)["output_throughput"])  # type: ignore[arg-type]
+                    speeds[workload, name].append(measure(name, *shape.flags)["output_throughput"])
         _note_memory(ours, facts)
     _report(args, [*contenders, "limit"], speeds)
     print_table(
@@ -134,7 +138,7 @@ def _report(
         rows.append(
             [workload, *ranges, *(f"{statistics.median(a / b for a, b in p):.2f}" for p in pairs)]
         )
-        bars = [(name, statistics.median(runs[name])) for name in names if name != "sampled"]
+        bars = [(name, statistics.median(runs[name])) for name in names if name in _PLOTTED]
         chart = plots.bar_chart(f"{workload}: output tokens/s", bars)
         charts.append(f'<g transform="translate({index * plots.WIDTH})">{chart}</g>')
     print_table(

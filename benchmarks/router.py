@@ -1,24 +1,17 @@
-"""What the router and the scheduler cost, with workers that run no model."""
+"""What the router costs, with workers that run no model."""
 
 import asyncio
-import contextlib
-import gc
-import random
 import statistics
-import sys
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import numpy as np
 import psutil
-import torch
 import uvloop
 
-from benchmarks.processes import Process, Processes, free_port
+from benchmarks.paced_fleet import paced_fleet, request
+from benchmarks.processes import Process
 from tokenway.job_rules import NEUTRAL_SAMPLING
 from tokenway.transport import open_async_channel
 from tokenway.v1 import inference_pb2 as pb
@@ -26,35 +19,6 @@ from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
 from tokenway.worker.v1 import worker_pb2 as link
 from tokenway.worker.v1.worker_pb2_grpc import WorkerServiceStub
 from tokenway_tools.tables import print_table
-from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.batch import Ints
-from tokenway_worker.native.block_pool import BlockPool
-from tokenway_worker.native.model.architecture import Architecture, Rope
-from tokenway_worker.native.request import Request
-from tokenway_worker.native.sampling import SampleBatch, Sampled
-from tokenway_worker.native.scheduler import Scheduler, SchedulerLimits
-from tokenway_worker.native.stepper import Stepper
-
-
-@contextlib.contextmanager
-def paced_fleet(step_seconds: float, workers: int = 1) -> Iterator[tuple[Process, Process]]:
-    """A router, and the process that holds its workers."""
-    with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
-        ports = [free_port() for _ in range(workers)]
-        paced = processes.start(
-            sys.executable, "-m", "benchmarks.paced_worker", step_seconds, *ports
-        )
-        paced.grpc = f"127.0.0.1:{ports[0]}"
-        router = processes.router([f"127.0.0.1:{port}" for port in ports])
-        paced.wait_for(lambda: len(router.events("worker joined")) == workers)
-        yield router, paced
-
-
-def request(number: int, prompt: int, output: int) -> pb.GenerateRequest:
-    ids = pb.TokenIds(ids=[1000 + number, *range(1001, 1000 + prompt)])
-    return pb.GenerateRequest(
-        request_id=str(number), token_ids=ids, stopping=pb.Stopping(max_tokens=output)
-    )
 
 
 async def _deltas(stub: Any, requests: list[pb.GenerateRequest], many: bool) -> int:
@@ -126,40 +90,6 @@ async def _first_token_ms(router: Process, worker: Process) -> dict[str, float]:
     return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
-class _NoBackend:
-    layout = Layout(
-        Architecture(49152, 1, 1, 1, 1, 1, 2, 1, Rope(1), 1), torch.float32, 16, 2**17, 2**20, 2560
-    )
-
-    def forward(self, _batch: object) -> None:
-        """The time of a step is then all the engine's own."""
-
-    def logits(self, rows: Ints) -> Ints:
-        return rows
-
-    def sample(self, rows: Ints, _batch: SampleBatch) -> Any:
-        return lambda: Sampled(rows % 49152, np.zeros(0, np.float32), rows)
-
-
-def _step_ms(sequences: int, prompt: int) -> float:
-    """Planning, building the batch and the sampler's input, and committing."""
-    scheduler = Scheduler(
-        BlockPool(sequences * (prompt // 16 + 20)), SchedulerLimits(sequences, 2**22, 16)
-    )
-    stepper, times = Stepper(scheduler, _NoBackend(), overlap=True), []  # type: ignore[arg-type]
-    for number in range(sequences):
-        ids = random.choices(range(49152), k=prompt + number % 16)
-        stepper.add(
-            Request(number, link.Job(prompt_ids=ids, max_tokens=200, sampling=NEUTRAL_SAMPLING))
-        )
-    gc.freeze()  # As a worker does after loading.
-    while stepper.has_work:
-        began = time.perf_counter()
-        stepper.step()
-        times.append(time.perf_counter() - began)
-    return 1000 * statistics.median(times)
-
-
 async def _figures() -> AsyncIterator[tuple[str, str]]:
     for name, many, step, output in (
         ("Generate", False, 0.05, 200),
@@ -197,11 +127,6 @@ async def _figures() -> AsyncIterator[tuple[str, str]]:
                 f"Router CPU with 10 times the {grown}",
                 f"{costs[grown] / costs['']:.1f} times {costs['']:.2f} s",
             )
-    for sequences, prompt in ((256, 500), (256, 5000), (2560, 500)):
-        yield (
-            f"Engine step, {sequences} sequences of {prompt} tokens",
-            f"{_step_ms(sequences, prompt):.2f} ms",
-        )
 
 
 async def _main() -> None:

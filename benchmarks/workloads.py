@@ -33,33 +33,19 @@ WORKLOADS = {
 WARM_UP = Workload(2, 2, 64, 16)
 
 
-def bench(url: str, model: str, *flags: object, may_fail: bool = False) -> dict[str, Any]:
+def bench(url: str, model: str, *flags: object) -> dict[str, Any]:
     """Greedy, unless the flags say otherwise. An address without a scheme means gRPC."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "result.json")
-        target = [
-            "--base-url",
-            url,
-            "--backend",
-            "openai" if "://" in url else "grpc",
-            "--model",
-            model,
-        ]
+        backend = "openai" if "://" in url else "grpc"
         command = [
-            *TOKENWAY,
-            "bench",
-            "serve",
-            *target,
-            "--temperature",
-            0,
-            *flags,
-            "--result-filename",
-            path,
+            *(*TOKENWAY, "bench", "serve", "--base-url", url, "--backend", backend),
+            *("--model", model, "--temperature", 0, "--result-filename", path, *flags),
         ]
         done = subprocess.run(
             [str(part) for part in command], capture_output=True, text=True, check=False
         )
-        if done.returncode and not (may_fail and path.exists()):
+        if done.returncode:
             raise RuntimeError(done.stdout + done.stderr)
         result: dict[str, Any] = json.loads(path.read_text())
         return result

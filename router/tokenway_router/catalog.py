@@ -18,6 +18,10 @@ from tokenway_router.settings import RouterSettings
 Found = TypeVar("Found")
 
 
+def no_worker(name: str, seconds: float) -> TokenwayError:
+    return unavailable(f"no worker has served {name} for {seconds:g} seconds")
+
+
 def other_weights(name: str) -> TokenwayError:
     message = f"the workers of {name} now have other weights, so this answer cannot continue"
     return TokenwayError(StatusCode.FAILED_PRECONDITION, message)
@@ -55,7 +59,7 @@ class Catalog:
         """Waits a bounded time for a worker."""
         seconds = self.wait_seconds(name)
         if not (workers := await self._wait_for(lambda: self._pool.serving(name), seconds)):
-            raise unavailable(f"no worker has served {name} for {seconds:g} seconds")
+            raise no_worker(name, seconds)
         if weights:
             workers = [each for each in workers if each.description.weights_digest == weights]
             if not workers:

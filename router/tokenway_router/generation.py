@@ -10,8 +10,9 @@ from typing import Any
 import structlog
 from grpc import StatusCode
 
-from tokenway.client.answer import finish_reason_name
-from tokenway.errors import TokenwayError, invalid, unavailable
+from tokenway import limits
+from tokenway.enum_names import finish_reason_name
+from tokenway.errors import TokenwayError, deadline_passed, invalid, unavailable
 from tokenway.tracing import Tracing
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
@@ -88,9 +89,10 @@ class Generation:
             self.fail(error)
             return
         self._held_bytes = size
-        if timeout is not None and timeout < 1e9:
-            expired = TokenwayError(StatusCode.DEADLINE_EXCEEDED, "the deadline has passed")
-            self._deadline = asyncio.get_running_loop().call_later(timeout, self.fail, expired)
+        if timeout is not None and timeout < limits.TIMEOUT_SECONDS:
+            self._deadline = asyncio.get_running_loop().call_later(
+                timeout, self.fail, deadline_passed()
+            )
             self._expires_at = self._began + timeout
         self._preparing = asyncio.create_task(self._prepare(request))
 

@@ -8,7 +8,7 @@ from grpc import StatusCode
 from tokenway.errors import TokenwayError, busy, unavailable
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
-from tokenway_router.catalog import Catalog, other_weights
+from tokenway_router.catalog import Catalog, no_worker, other_weights
 from tokenway_router.pool.connection import MAX_BACKOFF_SECONDS
 from tokenway_router.pool.pool import Pool
 from tokenway_router.pool.routing import Routing
@@ -223,9 +223,7 @@ class Placement:
         elif self._has_only_other_weights():
             self._owner.fail(other_weights(self._name))
         else:
-            self._owner.fail(
-                unavailable(f"no worker has served {self._name} for {seconds:g} seconds")
-            )
+            self._owner.fail(no_worker(self._name, seconds))
 
     def _has_only_other_weights(self) -> bool:
         digests = {w.description.weights_digest for w in self._placer.pool.serving(self._name)}

@@ -58,6 +58,7 @@ def check_sizes(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
     if kind is None:
         raise invalid("the request has no input: set prompt, token_ids or chat")
     check_count("messages", len(request.chat.messages), limits.CHAT_MESSAGES)
+    check_count("tools", len(request.chat.tools), limits.TOOLS)
     if max(len(request.prompt.encode()), request.chat.ByteSize()) > limits.INPUT_BYTES:
         raise invalid(f"{kind} is larger than the limit of {limits.INPUT_BYTES} bytes")
     if isinstance(request, pb.TokenizeRequest):

@@ -9,7 +9,7 @@ from typing import Annotated
 from grpc import StatusCode
 from pydantic import Field, ValidationError
 
-from tokenway.config.engine_options import Count, StrictModel
+from tokenway.config.fields import Count, StrictModel
 from tokenway.config.files import read_text
 from tokenway.errors import ConfigError, TokenwayError, printable
 from tokenway.strict_json import JsonError, parse_json

@@ -64,6 +64,10 @@ def unavailable(message: str) -> TokenwayError:
     return TokenwayError(StatusCode.UNAVAILABLE, message)
 
 
+def deadline_passed() -> TokenwayError:
+    return TokenwayError(StatusCode.DEADLINE_EXCEEDED, "the deadline has passed")
+
+
 def printable(text: object) -> str:
     """Valid UTF-8 for any text: the stray bytes of a file name become `\\xff` escapes."""
     try:

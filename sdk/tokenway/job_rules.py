@@ -1,6 +1,7 @@
 """What makes a job valid. The router checks it, and the worker checks it again."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tokenway import limits
 from tokenway.errors import invalid
@@ -17,6 +18,8 @@ NEUTRAL_SAMPLING = pb.Sampling(
     presence_penalty=0,
     frequency_penalty=0,
 )
+# For llguidance. Given free rein, a small model can fill its whole answer with white space.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),

@@ -11,4 +11,6 @@ STOP_TEXTS = 32
 STOP_TEXT_LENGTH = 256
 STOP_TOKEN_IDS = 256
 LOGIT_BIASES = 1024
+LOGPROBS = 128  # The most that a worker may offer.
 JSON_DEPTH = 64
+TIMEOUT_SECONDS = 1e9  # A longer timeout means none, and would overflow a timer.

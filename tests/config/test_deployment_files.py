@@ -13,6 +13,10 @@ from tokenway_tools import Autoscaling, ModelConfig, PromptFormat, Resources
 SAMPLE = ROOT / "examples/ray-serve-inline.yaml"
 
 
+def configs(source):
+    return [model.config for model in load_deployment(source).models]
+
+
 def write(path, content):
     path.parent.mkdir(exist_ok=True)
     path.write_text(content if isinstance(content, str) else json.dumps(content))
@@ -50,7 +54,7 @@ def test_inline_path_directory_and_object_forms_are_equal(tmp_path):
         )
         sources.append(write(tmp_path / f"own{index}.json", {"version": 1, "models": models}))
     for source in sources:
-        assert load_deployment(source).deployment.models == [as_object], source
+        assert configs(source) == [as_object], source
 
 
 def test_ray_serve_llm(tmp_path):
@@ -102,9 +106,7 @@ def test_paths_are_relative_to_the_file_that_names_them(tmp_path):
     write(tmp_path / "inner/args.json", {"dtype": "half"})
     (tmp_path / "inner/weights").mkdir()
     write(tmp_path / "inner/model.yaml", "model: weights\nengine_args: args.json")
-    (model,) = load_deployment(
-        write(tmp_path / "all.yaml", "models: inner/model.yaml")
-    ).deployment.models
+    (model,) = configs(write(tmp_path / "all.yaml", "models: inner/model.yaml"))
     assert model == ModelConfig(
         model=str(tmp_path / "inner/weights"), name="weights", engine_args={"dtype": "half"}
     )
@@ -114,7 +116,7 @@ def test_anchors_and_merge_keys(tmp_path):
     path = write(
         tmp_path / "a.yaml", "models:\n- &a {model: m, name: a, replicas: 2}\n- {<<: *a, name: b}"
     )
-    assert [(m.name, m.replicas) for m in load_deployment(path).deployment.models] == [
+    assert [(m.name, m.replicas) for m in configs(path)] == [
         ("a", 2),
         ("b", 2),
     ]

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import structlog
 from grpc import StatusCode
 
-from tokenway.client.answer import finish_reason_name
-from tokenway.errors import ServiceError, TokenwayError, busy, invalid, unavailable
+from tokenway import limits
+from tokenway.enum_names import finish_reason_name
+from tokenway.errors import ServiceError, TokenwayError, busy, deadline_passed, invalid, unavailable
 from tokenway.job_rules import check_job
 from tokenway.tracing import Span, Tracing
 from tokenway.v1 import fleet_pb2
@@ -48,7 +49,7 @@ class _Request:
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine, limits: QueueLimits, tracing: Tracing) -> None:
+    def __init__(self, engine: Engine, queue: QueueLimits, tracing: Tracing) -> None:
         self.description, assets = engine.describe()
         self.assets = assets.SerializeToString(deterministic=True)
         self.description.boot_id = uuid.uuid4().hex[:12]
@@ -57,7 +58,7 @@ class Dispatcher:
         self.draining = False
         self.step = 0
         self._engine, self._tracing = engine, tracing
-        self._admission = Admission(limits, self.description.max_running)
+        self._admission = Admission(queue, self.description.max_running)
         self._ids = itertools.count()
         self._requests: dict[int, _Request] = {}
         self._routers: set[RouterLink] = set()
@@ -114,10 +115,9 @@ class Dispatcher:
         except TokenwayError as error:
             self._end(request, error)
             return
-        if start.HasField("timeout_seconds") and start.timeout_seconds < 1e9:
-            expired = TokenwayError(StatusCode.DEADLINE_EXCEEDED, "the deadline has passed")
+        if start.HasField("timeout_seconds") and start.timeout_seconds < limits.TIMEOUT_SECONDS:
             request.deadline = asyncio.get_running_loop().call_later(
-                max(0, start.timeout_seconds), self._abort, request.id, expired
+                max(0, start.timeout_seconds), self._abort, request.id, deadline_passed()
             )
         request.starting = asyncio.create_task(self._hand_to_engine(request, job))
 

@@ -1,18 +1,16 @@
 """Structured output: from a constraint to the tokens that may come next."""
 
 import json
-from typing import Any
 
 import llguidance
 from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 
 from tokenway.errors import invalid
+from tokenway.job_rules import JSON_LAYOUT
 from tokenway.strict_json import JsonError, parse_json
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
 
-# Given free rein, a small model can fill its whole answer with white space.
-_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The verbose form quotes the whole grammar and the parser's state.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
@@ -63,7 +61,7 @@ def grammar_source(constraint: pb.Constraint) -> str:
             schema = parse_json(constraint.json_schema)
             if not isinstance(schema, dict):
                 raise JsonError("must be a JSON object")
-            return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
+            return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
         case "regex":
             return LLMatcher.grammar_from_regex(constraint.regex)
         case "grammar":

@@ -6,10 +6,8 @@ from typing import Any
 
 import jinja2
 
-from tokenway import limits
 from tokenway.chat_template import compile_template
 from tokenway.errors import ConfigError, invalid, quoted
-from tokenway.job_rules import check_count
 from tokenway.strict_json import JsonError, parse_json
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.text.reasoning import OPEN_TAG
@@ -20,8 +18,6 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", "rais
 
 
 def check_chat(chat: pb.Chat) -> None:
-    check_count("messages", len(chat.messages), limits.CHAT_MESSAGES)
-    check_count("tools", len(chat.tools), limits.TOOLS)
     if not chat.messages:
         raise invalid("messages is empty")
     for index, message in enumerate(chat.messages):
@@ -29,6 +25,10 @@ def check_chat(chat: pb.Chat) -> None:
             roles = ", ".join(_ROLES)
             raise invalid(f"messages[{index}].role is {quoted(message.role)}; use one of {roles}")
     check_tools(chat)
+
+
+def wants_generation_prompt(chat: pb.Chat) -> bool:
+    return chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
 
 
 class ChatTemplates:
@@ -68,8 +68,7 @@ class ChatTemplates:
             **extra,
             "messages": [_message(message, "developer" in source) for message in chat.messages],
             "tools": [_tool(index, tool) for index, tool in enumerate(chat.tools)] or None,
-            "add_generation_prompt": chat.add_generation_prompt
-            or not chat.HasField("add_generation_prompt"),
+            "add_generation_prompt": wants_generation_prompt(chat),
             "strftime_now": datetime.datetime.fromtimestamp(now, datetime.UTC).strftime,
         }
         try:

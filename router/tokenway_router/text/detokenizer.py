@@ -17,7 +17,7 @@ class Detokenizer(Protocol):
 
 
 def new_detokenizer(vocabulary: Vocabulary, context: Sequence[int]) -> Detokenizer:
-    """`context` is the text being continued, which decides whether a leading space stays."""
+    """`context` is the end of the text being continued. It decides if a leading space stays."""
     return _ByteLevel(vocabulary) if vocabulary.is_byte_level else _Windowed(vocabulary, context)
 
 
@@ -44,9 +44,9 @@ class _Windowed:
     def __init__(self, vocabulary: Vocabulary, context: Sequence[int]) -> None:
         self._vocabulary = vocabulary
         self._held: list[int] = []
-        words = (i for i in reversed(context[-16:]) if self._is_word(i))
+        words = (i for i in reversed(context) if self._is_word(i))
         word = next(words, None)
-        if word is None and any(i in vocabulary.byte_token_ids for i in context[-16:]):
+        if word is None and any(i in vocabulary.byte_token_ids for i in context):
             word = next(filter(self._is_word, range(len(vocabulary.visible_bytes))), None)
         self._anchor = [] if word is None else [word]
 

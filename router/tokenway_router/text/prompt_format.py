@@ -3,6 +3,7 @@
 from tokenway.config.deployment import PromptFormat
 from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_router.text.chat import wants_generation_prompt
 
 
 def render_prompt_format(style: PromptFormat, chat: pb.Chat) -> str:
@@ -32,6 +33,6 @@ def render_prompt_format(style: PromptFormat, chat: pb.Chat) -> str:
             for_first_user = ""
         elif message.role == "assistant":
             parts.append(style.assistant.format(instruction=clean(message.content)))
-    if chat.add_generation_prompt or not chat.HasField("add_generation_prompt"):
+    if wants_generation_prompt(chat):
         parts.append(style.trailing_assistant)
     return "".join(parts)

@@ -6,13 +6,13 @@ import re
 from collections.abc import Collection, Sequence
 
 from tokenway.errors import invalid
-from tokenway.strict_json import JsonError, parse_json
+from tokenway.job_rules import JSON_LAYOUT
+from tokenway.strict_json import parse_json
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.text.scanner import Scanner
 
 _OPEN_TAG, _CLOSE_TAG = "<tool_call>", "</tool_call>"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SEPARATOR = re.compile(r"[\s;]*")
 
 
@@ -22,7 +22,7 @@ def forcing_grammar(tools: Sequence[pb.Tool]) -> str:
     for tool in tools:
         schema = parse_json(tool.parameters_json or "{}") or _NO_ARGUMENTS
         opening = json.dumps(f'{{"name": "{tool.name}", "arguments": ')
-        arguments = json.dumps({"type": "object", **schema, "x-guidance": _LAYOUT})
+        arguments = json.dumps({"type": "object", **schema, "x-guidance": JSON_LAYOUT})
         rules.append(f'call_{len(rules)}: {opening} %json {arguments} "}}"')
     return "\n".join([f"start: {' | '.join(f'call_{n}' for n in range(len(rules)))}", *rules])
 
@@ -108,7 +108,7 @@ class ToolCallParser:
             try:
                 _, at = json.JSONDecoder().raw_decode(text, gap.end())
                 call = parse_json(text[gap.end() : at])
-            except (JsonError, ValueError, RecursionError):
+            except (ValueError, RecursionError):
                 return []
             if not isinstance(call, dict) or str(call.get("name")) not in self._names:
                 return []

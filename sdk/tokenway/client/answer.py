@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tokenway.enum_names import finish_reason_name
 from tokenway.v1 import inference_pb2 as pb
 
 
@@ -54,7 +55,3 @@ class Answer:
                 self.usage = finished.usage
                 self.migration_count = finished.migration_count
                 self.reproducible = finished.reproducible
-
-
-def finish_reason_name(reason: int) -> str:
-    return str(pb.FinishReason.Name(reason)).removeprefix("FINISH_REASON_").lower()

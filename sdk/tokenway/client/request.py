@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from tokenway.enum_names import TOOL_MODES
 from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
 
@@ -46,11 +47,6 @@ class GenerateOptions(TypedDict, total=False):
 
 
 _CHAT_OPTIONS = ("tools", "tool_choice", "template_kwargs")
-_TOOL_MODES = {
-    "auto": pb.TOOL_MODE_UNSPECIFIED,
-    "none": pb.TOOL_MODE_NONE,
-    "required": pb.TOOL_MODE_REQUIRED,
-}
 
 
 def build_request(source: Input, options: GenerateOptions) -> pb.GenerateRequest:
@@ -105,8 +101,8 @@ def _chat(messages: Sequence[Message], options: dict[str, Any]) -> pb.Chat:
             fields["parameters_json"] = json.dumps(fields.pop("parameters"))
         chat.tools.add(**fields)
     choice = options.get("tool_choice", "auto")
-    chat.tool_choice.mode = _TOOL_MODES.get(choice, pb.TOOL_MODE_REQUIRED)
-    if choice not in _TOOL_MODES:
+    chat.tool_choice.mode = TOOL_MODES.get(choice, pb.TOOL_MODE_REQUIRED)
+    if choice not in TOOL_MODES:
         chat.tool_choice.name = choice
     if "template_kwargs" in options:
         chat.template_kwargs_json = json.dumps(options["template_kwargs"])

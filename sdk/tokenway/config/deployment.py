@@ -1,19 +1,13 @@
-"""A deployment: the one validated form that every file format and Python object becomes."""
+"""A deployed model: the one validated form that every file format and Python object becomes."""
 
 import string
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tokenway import limits
-from tokenway.config.engine_options import (
-    AnyCase,
-    Count,
-    Integer,
-    SamplingDefaults,
-    StrictModel,
-    Text,
-)
+from tokenway.config.engine_options import SamplingDefaults
+from tokenway.config.fields import AnyCase, Count, Integer, StrictModel, Text
 
 ENGINES = ("native", "vllm", "sglang")
 MAX_REPLICAS = 1024
@@ -136,18 +130,3 @@ class ModelConfig(StrictModel):
 class HttpOptions(StrictModel):
     host: Text | None = None
     port: Annotated[Integer, Field(ge=0, le=65535)] | None = None
-
-
-class Deployment(StrictModel):
-    models: Annotated[list[ModelConfig], Field(min_length=1)]
-    http_options: HttpOptions = HttpOptions()
-
-    @field_validator("models")
-    @classmethod
-    def _distinct(cls, models: list[ModelConfig]) -> list[ModelConfig]:
-        seen: set[str] = set()
-        for model in models:
-            if model.served_name in seen:
-                raise ValueError(f"the model id {model.served_name!r} is given twice")
-            seen.add(model.served_name)
-        return models

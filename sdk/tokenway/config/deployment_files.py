@@ -8,11 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tokenway.config.deployment import Deployment, HttpOptions, ModelConfig
+from tokenway.config.deployment import HttpOptions, ModelConfig
 from tokenway.config.document import Node, read_document
+from tokenway.config.field_reader import FieldReader, Rule
 from tokenway.config.model_draft import Draft, LoadedModel, explain
-from tokenway.config.ray_formats import FieldReader, RayModelReader, Rule
-from tokenway.config.sidecar import read_sidecar
+from tokenway.config.ray_formats import RayModelReader
+from tokenway.config.sidecar import option_name, read_sidecar
 from tokenway.errors import ConfigError, printable, quoted
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | ModelConfig | Sequence["Source"]
@@ -30,10 +31,6 @@ class LoadedDeployment:
     http_options: HttpOptions = field(default_factory=HttpOptions)
     notices: list[str] = field(default_factory=list)
     """Fields that were understood and have no effect here."""
-
-    @property
-    def deployment(self) -> Deployment:
-        return Deployment(models=[m.config for m in self.models], http_options=self.http_options)
 
 
 def is_deployment(value: object) -> bool:
@@ -202,7 +199,7 @@ def _read_own_format(node: Node) -> Draft:
 
 def _keep_name(draft: Draft, as_written: str) -> None:
     """A model is served under the name it was given, not under its resolved path."""
-    if not any(setting.key.replace("-", "_") == "served_model_name" for setting in draft.layer):
+    if not any(option_name(setting.key) == "served_model_name" for setting in draft.layer):
         draft.values.setdefault("name", as_written)
 
 

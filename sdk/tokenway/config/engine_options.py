@@ -2,38 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-
-def _lower(value: object) -> object:
-    return value.strip().lower().removeprefix("torch.") if isinstance(value, str) else value
-
-
-def _whole(value: object) -> object:
-    """JSON has one number type, so 2e9 and 4096.0 are integers."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-AnyCase = BeforeValidator(_lower)
-Whole = BeforeValidator(_whole)  # Last in an annotation, or the JSON Schema loses the bounds.
-Integer = Annotated[int, Whole]
-Count = Annotated[int, Field(ge=1, lt=2**31), Whole]
-Text = Annotated[str, Field(min_length=1)]
-
-
-class StrictModel(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        strict=True,
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        protected_namespaces=(),
-    )
+from tokenway import limits
+from tokenway.config.fields import AnyCase, Count, StrictModel, Text, Whole, listed
 
 
 class SamplingDefaults(StrictModel):
@@ -77,7 +49,7 @@ class EngineOptions(StrictModel):
     """Spread a long prompt over several steps."""
     scheduling_policy: Annotated[Literal["priority", "fcfs"], AnyCase] = "priority"
     """Order of waiting requests. Under `fcfs`, a request that sets a priority is refused."""
-    max_logprobs: Annotated[int, Field(ge=0, le=128), Whole] = 20
+    max_logprobs: Annotated[int, Field(ge=0, le=limits.LOGPROBS), Whole] = 20
     """Most alternatives that a request may ask for at each position."""
 
     block_size: Annotated[Literal[16, 32, 64, 128, 256], Whole] = 16
@@ -95,7 +67,7 @@ class EngineOptions(StrictModel):
         Annotated[
             list[Text],
             Field(min_length=1),
-            BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+            BeforeValidator(listed, json_schema_input_type=str | list[str]),
         ]
         | None
     ) = None
@@ -123,13 +95,19 @@ class EngineOptions(StrictModel):
     def _agree(self) -> Self:
         if self.kernels in ("cpu", "cuda") and self.device not in ("auto", self.kernels):
             raise ValueError(f"kernels {self.kernels!r} cannot run on device {self.device!r}")
-        budget, context = self.max_num_batched_tokens, self.max_model_len
-        if not self.enable_chunked_prefill and budget and context and budget < context:
-            raise ValueError(
-                f"without enable_chunked_prefill, max_num_batched_tokens ({budget}) must be at "
-                f"least max_model_len ({context})"
-            )
+        if self.max_model_len and (conflict := self.step_budget_conflict(self.max_model_len)):
+            raise ValueError(conflict)
         return self
+
+    def step_budget_conflict(self, context: int) -> str | None:
+        """Why a prompt of `context` tokens could never be scheduled, if it could not."""
+        budget = self.max_num_batched_tokens
+        if self.enable_chunked_prefill or not budget or budget >= context:
+            return None
+        return (
+            f"without enable_chunked_prefill, max_num_batched_tokens ({budget}) must be at "
+            f"least max_model_len ({context})"
+        )
 
     def device_given(self, has_gpu: bool) -> str:
         if self.kernels in ("cpu", "cuda"):

@@ -1,17 +1,13 @@
 """Reading the model entries of ray-llm and Ray Serve LLM. Nothing of Ray's is imported or run."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenway.config.deployment import Autoscaling
 from tokenway.config.document import Node
 from tokenway.config.engine_options import SamplingDefaults
+from tokenway.config.field_reader import FieldReader, Rule
 from tokenway.config.model_draft import Draft
-from tokenway.config.suggestions import nearest
 from tokenway.errors import ConfigError, quoted
-
-Rule = str | Callable[[Node], object]
-"""What to do with a field: a path in `ModelConfig` to copy it to, or a function."""
 
 _CONTEXT_DEFAULT = 2048
 _RENAMED_SCALING = {
@@ -23,41 +19,6 @@ _RAY_DEPLOYMENT_FIELDS = """name user_config
 graceful_shutdown_wait_loop_s graceful_shutdown_timeout_s
 health_check_period_s health_check_timeout_s placement_group_bundles placement_group_strategy
 max_replicas_per_node logging_config request_router_config max_constructor_retry_count""".split()
-
-
-class FieldReader:
-    """Every field is honoured, refused by name, or noted as meaning something only to Ray."""
-
-    def __init__(self, problems: list[str], notices: list[str]) -> None:
-        self.problems, self.notices = problems, notices
-
-    def read(self, node: Node, rules: Mapping[str, Rule], draft: Draft | None = None) -> None:
-        try:
-            fields = list(node.items())
-        except ConfigError as error:
-            self.problems += error.problems
-            return
-        for key, child in fields:
-            rule = rules.get(key)
-            try:
-                if rule is None:
-                    raise ConfigError(f"{child.place}: unknown key{nearest(key, rules)}")
-                if not isinstance(rule, str):
-                    rule(child)
-                elif draft:
-                    draft.set(rule, child)
-            except ConfigError as error:
-                self.problems += error.problems
-
-    def ray_only(self, node: Node) -> None:
-        self.notices.append(f"{node.place}: means something only to Ray")
-
-    def ray_only_rules(self, *names: str) -> dict[str, Rule]:
-        return dict.fromkeys(names, self.ray_only)
-
-    def refuse(self, node: Node) -> None:
-        if node.value not in ({}, [], False, ""):
-            raise ConfigError(f"{node.place}: is not supported")
 
 
 class RayModelReader(FieldReader):

@@ -1,74 +1,31 @@
-"""`tokenway bench latency` and `tokenway bench throughput`: an engine with no service around it."""
+"""`tokenway bench latency` and `tokenway bench throughput`"""
 
 import argparse
 import asyncio
-import itertools
 import random
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 import uvloop
 from tokenizers import Tokenizer
 
 from tokenway.config.sidecar import Layer, Setting, merge_layers
-from tokenway.errors import ConfigError, ServiceError, TokenwayError
-from tokenway.job_rules import NEUTRAL_SAMPLING, check_job
+from tokenway.errors import ServiceError
 from tokenway.lifecycle import first_of, termination_event
 from tokenway.logs import configure_logging
-from tokenway.worker.v1 import worker_pb2 as link
 from tokenway_tools.bench import result_file
 from tokenway_tools.bench.datasets import Dataset
 from tokenway_tools.bench.display import figure
 from tokenway_tools.bench.progress import progress_bar
+from tokenway_tools.bench.runner import Runner
 from tokenway_tools.bench.statistics import percentile
 from tokenway_tools.bench.summary import Result
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.redaction import redacted
 from tokenway_tools.tables import print_table
-from tokenway_worker.engine import Engine
 from tokenway_worker.engines import check_native_options, engine_loader
 
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
-
-
-class Runner:
-    """Runs batches of jobs to their end, and keeps count."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.description, self.assets = engine.describe()
-        self.completed = self.prompt_tokens = self.output_tokens = 0
-        self.failures: Counter[str] = Counter()
-        self._engine, self._updates = engine, engine.updates()
-        self._ids = itertools.count()
-
-    def job(self, prompt_ids: Sequence[int], output_tokens: int, seed: int) -> link.Job:
-        job = link.Job(prompt_ids=prompt_ids, max_tokens=output_tokens, sampling=NEUTRAL_SAMPLING)
-        job.sampling.seed = seed % 2**63
-        try:
-            check_job(job, self.description)
-        except TokenwayError as error:
-            raise ConfigError(error.message) from None
-        return job
-
-    async def run(
-        self, jobs: Sequence[link.Job], on_done: Callable[[], None] = lambda: None
-    ) -> None:
-        running, tokens = {next(self._ids): job for job in jobs}, Counter[int]()
-        for request_id, job in running.items():
-            await self._engine.start(request_id, job)
-        while running:
-            updates = await anext(self._updates)
-            tokens.update([row[0] for row in updates.tokens])
-            for request_id, outcome in updates.endings:
-                job = running.pop(request_id)
-                if isinstance(outcome, TokenwayError):
-                    self.failures[outcome.code.name.lower()] += 1
-                else:
-                    self.completed += 1
-                    self.prompt_tokens += len(job.prompt_ids)
-                    self.output_tokens += tokens[request_id]
-                on_done()
 
 
 def run_latency(args: argparse.Namespace) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,13 @@ from tokenway.config.files import read_json
 from tokenway.config.model_draft import LoadedModel
 from tokenway.config.sidecar import FLAGS, merge_layers, sidecar_layer
 from tokenway.errors import ConfigError, printable
-from tokenway_router.tenants import Tenants
-from tokenway_tools.cli import flags
-from tokenway_tools.cli.engine_flags import write_layers
-from tokenway_tools.cli.planning import names_a_deployment, plan_models, single_model
+from tokenway_tools.cli.planning import (
+    check_before_start,
+    names_a_deployment,
+    plan_models,
+    single_model,
+)
+from tokenway_tools.fleet.layers_file import write_layers
 from tokenway_tools.fleet.plan import ModelPlan
 from tokenway_tools.redaction import HIDDEN, redacted
 from tokenway_tools.tables import print_table
@@ -47,16 +49,6 @@ def run(args: argparse.Namespace) -> None:
         print(f"No effect: {notice}")
     if not args.layers:
         print("The configuration is valid.")
-
-
-def check_before_start(plans: Sequence[ModelPlan], args: argparse.Namespace) -> None:
-    """The files that flags and options name, so that no process starts only to fail."""
-    flags.server_tls(args)
-    if args.api_keys:
-        Tenants(args.api_keys)
-    for plan in plans:
-        if plan.config.engine == "native":
-            check_native_options(plan.layers)
 
 
 def _load(args: argparse.Namespace) -> tuple[LoadedDeployment, bool]:

@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from tokenway.config.deployment import ENGINES
 from tokenway.config.engine_options import EngineOptions
 from tokenway.config.sidecar import FLAGS, Layer, Setting, read_sidecar
 from tokenway.strict_json import JsonError, parse_json
+from tokenway_tools.fleet.layers_file import read_layers
 
 _PREFIX = "option_"
 
@@ -40,12 +39,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(
                 flag, nargs="?", const=True, type=_json_value, metavar="BOOL", **shared
             )
-            negation: dict[str, Any] = {
-                "action": "store_const",
-                "const": False,
-                "help": argparse.SUPPRESS,
-            }
-            group.add_argument(f"--no-{flag[2:]}", **(shared | negation))
+            hidden: dict[str, Any] = shared | {"help": argparse.SUPPRESS}
+            group.add_argument(f"--no-{flag[2:]}", action="store_const", const=False, **hidden)
         elif name == "served_model_name":
             group.add_argument(flag, nargs="+", metavar="NAME", **shared)
         else:
@@ -58,21 +53,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def command_line_layers(args: argparse.Namespace) -> list[Layer]:
     if args.layers:
-        return [
-            [Setting(**each) for each in layer] for layer in json.loads(args.layers.read_text())
-        ]
+        return read_layers(args.layers)
     flags = [
         Setting(name.removeprefix(_PREFIX), value, FLAGS)
         for name, value in vars(args).items()
         if name.startswith(_PREFIX) and value is not None
     ]
     return [read_sidecar(args.extra_engine_args), flags] if args.extra_engine_args else [flags]
-
-
-def write_layers(layers: list[Layer], path: Path) -> str:
-    """For a child process, whose errors then name the user's own files. Returns its flag."""
-    path.write_text(json.dumps([[dataclasses.asdict(each) for each in layer] for layer in layers]))
-    return f"--layers={path}"
 
 
 def _json_value(text: str) -> Any:

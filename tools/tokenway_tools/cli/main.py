@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tokenway.config.deployment import MAX_REPLICAS
 from tokenway.errors import ConfigError, ServiceError, TokenwayError, printable
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.bench_flags import add_bench_commands
@@ -133,7 +134,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--replicas", type=flags.number(int, 1, 1024), metavar="N", help="workers (1)"
+        "--replicas", type=flags.number(int, 1, MAX_REPLICAS), metavar="N", help="workers (1)"
     )
     parser.add_argument("--prompt", metavar="TEXT", help="stream the answer to this, and exit")
     parser.add_argument("--python", metavar="PATH", help="interpreter of the engine's environment")

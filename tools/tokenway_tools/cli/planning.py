@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -12,8 +13,11 @@ from tokenway.config.model_draft import LoadedModel
 from tokenway.config.sidecar import Layer, Setting, merge_layers, resolve_options
 from tokenway.config.suggestions import describe
 from tokenway.errors import ConfigError, printable
+from tokenway_router.tenants import Tenants
+from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_worker.engines import check_native_options
 
 
 def names_a_deployment(source: str) -> bool:
@@ -49,6 +53,16 @@ def plan_models(loaded: LoadedDeployment, args: argparse.Namespace) -> list[Mode
     if problems:
         raise ConfigError(*dict.fromkeys(problems))
     return plans
+
+
+def check_before_start(plans: Sequence[ModelPlan], args: argparse.Namespace) -> None:
+    """The files that flags and options name, so that no process starts only to fail."""
+    flags.server_tls(args)
+    if args.api_keys:
+        Tenants(args.api_keys)
+    for plan in plans:
+        if plan.config.engine == "native":
+            check_native_options(plan.layers)
 
 
 def _plan(config: ModelConfig, layers: list[Layer], place: str) -> ModelPlan:

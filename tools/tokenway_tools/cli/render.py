@@ -32,10 +32,9 @@ def run(args: argparse.Namespace) -> None:
     target = Target(args.name, args.namespace, *images, args.routers, args.istio, args.prometheus)
     manifests = [*workloads.router_objects(target, plans), policies.network_policy(target)]
     for plan in plans:
+        # A pod needs the template itself, not its path.
         if template := plan.config.engine_args.get("chat_template"):
-            plan.config.engine_args["chat_template"] = read_template_option(
-                template
-            )  # Not its path.
+            plan.config.engine_args["chat_template"] = read_template_option(template)
         manifests += workloads.worker_objects(target, plan)
         if plan.config.scaling.min_replicas < plan.config.scaling.max_replicas:
             manifests.append(policies.scaled_object(target, plan))
@@ -48,9 +47,8 @@ def run(args: argparse.Namespace) -> None:
     yaml.representer.add_representer(str, _quoted_if_ambiguous)
     yaml.default_flow_style, yaml.width = False, 1000
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump_all(
-        json.loads(json.dumps(manifests)), sys.stdout
-    )  # Copies, so that there are no aliases.
+    unshared = json.loads(json.dumps(manifests))  # Or shared parts would become aliases.
+    yaml.dump_all(unshared, sys.stdout)
 
 
 def _quoted_if_ambiguous(representer: Any, text: str) -> Any:

@@ -20,6 +20,7 @@ from tokenway_router.tenants import Tenants
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.lifeline import die_with_supervisor
 from tokenway_tools.cli.open_files import raise_open_file_limit
+from tokenway_tools.fleet.router_report import RouterReport
 
 
 def run(args: argparse.Namespace) -> None:
@@ -58,16 +59,12 @@ async def _serve(settings: RouterSettings, supervised: bool) -> None:
 
 
 async def _report(server: RouterServer) -> None:
-    """Tells the supervisor, on standard output, what it needs to know whenever that changes."""
     last = None
     while True:
         workers = server.router.pool.describe()
-        report = {
-            "grpc": server.grpc_address,
-            "http": server.http_address,
-            "ready": [w.address for w in workers if w.state == fleet_pb2.WORKER_STATE_READY],
-            "ongoing": dict(server.router.catalog.ongoing),
-        }
+        ready = [w.address for w in workers if w.state == fleet_pb2.WORKER_STATE_READY]
+        ongoing = dict(server.router.catalog.ongoing)
+        report = RouterReport(server.grpc_address, server.http_address, ready, ongoing)
         if report != last:
-            print(json.dumps(last := report), flush=True)
+            print(json.dumps(vars(last := report)), flush=True)
         await asyncio.sleep(0.1)

@@ -16,10 +16,15 @@ from tokenway.lifecycle import first_of, termination_event
 from tokenway.logs import configure_logging
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.chat import print_answer
-from tokenway_tools.cli.check import check_before_start
-from tokenway_tools.cli.planning import names_a_deployment, plan_models, single_model
+from tokenway_tools.cli.planning import (
+    check_before_start,
+    names_a_deployment,
+    plan_models,
+    single_model,
+)
 from tokenway_tools.fleet.plan import ModelPlan
-from tokenway_tools.fleet.supervisor import RouterReport, Supervisor
+from tokenway_tools.fleet.router_report import RouterReport
+from tokenway_tools.fleet.supervisor import Supervisor
 
 log = structlog.get_logger()
 

@@ -10,10 +10,10 @@ import structlog
 
 from tokenway.config.sidecar import Setting
 from tokenway.errors import ConfigError, ServiceError
-from tokenway_tools.cli.engine_flags import write_layers
 from tokenway_tools.fleet.autoscaler import Autoscaler
 from tokenway_tools.fleet.child import Child
 from tokenway_tools.fleet.hardware import Hardware, Share
+from tokenway_tools.fleet.layers_file import write_layers
 from tokenway_tools.fleet.plan import ModelPlan
 
 log = structlog.get_logger()

@@ -6,7 +6,6 @@ import json
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -18,18 +17,11 @@ from tokenway_tools.fleet.child import Child
 from tokenway_tools.fleet.hardware import Hardware
 from tokenway_tools.fleet.plan import ModelPlan, router_config
 from tokenway_tools.fleet.replicas import Backoff, Replicas
+from tokenway_tools.fleet.router_report import RouterReport
 
 log = structlog.get_logger()
 
 _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit in about 100 bytes.
-
-
-@dataclass(frozen=True)
-class RouterReport:
-    grpc: str = ""
-    http: str = ""
-    ready: list[str] = field(default_factory=list)
-    ongoing: dict[str, int] = field(default_factory=dict)
 
 
 class Supervisor:

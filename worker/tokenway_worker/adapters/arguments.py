@@ -29,7 +29,16 @@ _SHARED = (
 )
 Objection = tuple[Callable[[Any], object], str]
 """A test of whether a value would break the worker's contract, and the reason."""
-NEVER: Callable[[Any], object] = lambda value: True  # noqa: E731
+
+ONE_MACHINE = "a worker owns all of its engine's processes, on one machine; add replicas instead"
+ONLY_GENERATION = "a worker generates text"
+MODEL_IN_SIDECAR: Objection = (lambda value: True, "name the model on the command line")
+_COMMON_OBJECTIONS: dict[str, Objection] = {
+    "nnodes": (lambda value: value != 1, ONE_MACHINE),
+    "node_rank": (bool, ONE_MACHINE),
+    "skip_tokenizer_init": (bool, "constraints need the tokenizer"),
+    "stream_interval": (lambda value: value != 1, "a worker never holds a token back"),
+}
 
 
 @dataclass(frozen=True)
@@ -57,9 +66,10 @@ def check_against(dialect: Dialect, layers: Sequence[Layer]) -> Arguments:
     problems: list[str] = []
     values, sources = merge_layers(layers, problems, dialect.rename)
     hints, for_engine, shared = _hints(dialect.argument_class), {}, []
+    objections = {**_COMMON_OBJECTIONS, **dialect.objections}
     for name, value in values.items():
         place, common = sources[name].place, dialect.shared_names.get(name, name)
-        objects, reason = dialect.objections.get(name, (lambda value: False, ""))
+        objects, reason = objections.get(name, (lambda value: False, ""))
         if value is None and name in hints:
             continue
         if common in _SHARED:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import structlog
 from grpc import StatusCode
@@ -21,11 +21,10 @@ from tokenway_worker import checkpoint
 from tokenway_worker.adapters.arguments import Arguments
 from tokenway_worker.adapters.reaper import start_reaper
 from tokenway_worker.engine import Outcome, Updates
+from tokenway_worker.loading_thread import on_daemon_thread
 from tokenway_worker.text_assets import load_text_assets
 
 log = structlog.get_logger()
-
-MOST_LOGPROBS = 128
 
 
 @dataclass
@@ -62,9 +61,17 @@ class PerRequestEngine(abc.ABC):
         self._load: fleet_pb2.Load | None = None
         self._reaper = start_reaper()
         if sys.platform == "linux":
-            os.environ.setdefault(
-                "GLOO_SOCKET_IFNAME", "lo"
-            )  # The engine's ranks share this machine.
+            # The engine's ranks share this machine.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+    @classmethod
+    async def load(cls, model: str, arguments: Arguments) -> Self:
+        """Start the engine, and warm it up."""
+        engine = await on_daemon_thread(lambda: cls(model, arguments))
+        job = link.Job(prompt_ids=[0], max_tokens=2, sampling=NEUTRAL_SAMPLING)
+        async for _ in await engine.open_stream("warm-up", job):
+            pass
+        return engine
 
     @abc.abstractmethod
     async def open_stream(self, name: str, job: link.Job) -> AsyncGenerator[Output, None]:
@@ -91,11 +98,6 @@ class PerRequestEngine(abc.ABC):
             known.weights_digest, known.engine, sorted(given.items())
         )
         self._description = known
-
-    async def warm_up(self) -> None:
-        job = link.Job(prompt_ids=[0], max_tokens=2, sampling=NEUTRAL_SAMPLING)
-        async for _ in await self.open_stream("warm-up", job):
-            pass
 
     def describe(self) -> tuple[link.Description, link.TextAssets]:
         return self._description, self._assets

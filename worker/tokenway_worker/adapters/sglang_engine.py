@@ -16,18 +16,24 @@ import sglang
 from grpc import StatusCode
 from sglang.srt.server_args import ServerArgs
 
+from tokenway import limits
 from tokenway.config.peer_options import SGLANG_NAMES
 from tokenway.config.sidecar import Layer
 from tokenway.errors import ConfigError, ServiceError, TokenwayError, invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
 from tokenway_worker.adapters import per_request
-from tokenway_worker.adapters.arguments import NEVER, Arguments, Dialect, check_against
+from tokenway_worker.adapters.arguments import (
+    MODEL_IN_SIDECAR,
+    ONE_MACHINE,
+    ONLY_GENERATION,
+    Arguments,
+    Dialect,
+    check_against,
+)
 from tokenway_worker.adapters.per_request import Output, PerRequestEngine
-from tokenway_worker.loading_thread import on_daemon_thread
 
 _FROM_VLLM_NAMES = {ours: theirs for theirs, ours in SGLANG_NAMES.items()}
-_ONE_MACHINE = "a worker owns all of its engine's processes, on one machine; add replicas instead"
 _NO_SERVER = "the router is the server; use its flags"
 _UNKNOWN_CAPACITY = 256
 _CONTEXT_KEPT_BACK = 2  # SGLang's scheduler shortens an answer that would reach the last positions.
@@ -43,14 +49,11 @@ def _rename(name: str, value: Any) -> tuple[str, Any]:
 _DIALECT = Dialect(
     ServerArgs,
     objections={
-        "model_path": (NEVER, "name the model on the command line"),
-        **dict.fromkeys(("host", "port", "api_key"), (NEVER, _NO_SERVER)),
-        "nnodes": (lambda value: value != 1, _ONE_MACHINE),
-        **dict.fromkeys(("node_rank", "use_ray"), (bool, _ONE_MACHINE)),
+        "model_path": MODEL_IN_SIDECAR,
+        **dict.fromkeys(("host", "port", "api_key"), (lambda value: True, _NO_SERVER)),
+        "use_ray": (bool, ONE_MACHINE),
         "disaggregation_mode": (lambda value: value != "null", "a worker runs whole requests"),
-        "is_embedding": (bool, "a worker generates text"),
-        "skip_tokenizer_init": (bool, "constraints need the tokenizer"),
-        "stream_interval": (lambda value: value != 1, "a worker never holds a token back"),
+        "is_embedding": (bool, ONLY_GENERATION),
         "incremental_streaming_output": (
             lambda value: not value,
             "a worker streams only what is new",
@@ -74,12 +77,6 @@ def check_arguments(layers: Sequence[Layer]) -> Arguments:
     if given.get("device") == "auto":
         del given["device"]
     return dataclasses.replace(arguments, for_engine=given)
-
-
-async def load(model: str, arguments: Arguments) -> PerRequestEngine:
-    engine = await on_daemon_thread(lambda: SglangEngine(model, arguments))
-    await engine.warm_up()
-    return engine
 
 
 class SglangEngine(PerRequestEngine):
@@ -110,7 +107,7 @@ class SglangEngine(PerRequestEngine):
                 max_request_tokens=min(
                     manager.context_len - _CONTEXT_KEPT_BACK, manager.max_req_input_len
                 ),
-                max_logprobs=per_request.MOST_LOGPROBS,
+                max_logprobs=limits.LOGPROBS,
                 max_running=given.get("max_running_requests", _UNKNOWN_CAPACITY),
                 features=features,
             )
@@ -133,7 +130,7 @@ class SglangEngine(PerRequestEngine):
         async def outputs() -> AsyncGenerator[Output, None]:
             is_first = True
             async for result in results:
-                yield translate(result, job, is_first)
+                yield _translate(result, job, is_first)
                 is_first = False
 
         return outputs()
@@ -150,6 +147,9 @@ class SglangEngine(PerRequestEngine):
 
     def shut_down(self) -> None:
         self._engine.shutdown()
+
+
+load = SglangEngine.load
 
 
 def sampling_parameters(job: link.Job, end_ids: Sequence[int]) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def sampling_parameters(job: link.Job, end_ids: Sequence[int]) -> dict[str, Any]
     return parameters
 
 
-def translate(result: dict[str, Any], job: link.Job, is_first: bool) -> Output:
+def _translate(result: dict[str, Any], job: link.Job, is_first: bool) -> Output:
     meta = result["meta_info"]
     output = Output(list(result["output_ids"]), cached_tokens=meta.get("cached_tokens") or 0)
     if job.HasField("logprobs"):

@@ -20,41 +20,42 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from tokenway import limits
 from tokenway.config.sidecar import Layer
 from tokenway.errors import ConfigError, ServiceError, TokenwayError, invalid
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
 from tokenway_worker.adapters import per_request
-from tokenway_worker.adapters.arguments import NEVER, Arguments, Dialect, check_against
+from tokenway_worker.adapters.arguments import (
+    MODEL_IN_SIDECAR,
+    ONE_MACHINE,
+    ONLY_GENERATION,
+    Arguments,
+    Dialect,
+    check_against,
+)
 from tokenway_worker.adapters.per_request import Output, PerRequestEngine
-from tokenway_worker.loading_thread import on_daemon_thread
 
-_ONE_MACHINE = "a worker owns all of its engine's processes, on one machine; add replicas instead"
-_NOT_GENERATION = "a worker generates text"
 _DIALECT = Dialect(
     AsyncEngineArgs,
     objections={
-        "model": (NEVER, "name the model on the command line"),
+        "model": MODEL_IN_SIDECAR,
         **dict.fromkeys(
             ("distributed_executor_backend", "data_parallel_backend"),
-            (lambda value: value in ("ray", "external_launcher"), _ONE_MACHINE),
+            (lambda value: value in ("ray", "external_launcher"), ONE_MACHINE),
         ),
-        "nnodes": (lambda value: value != 1, _ONE_MACHINE),
         **dict.fromkeys(
-            ("node_rank", "data_parallel_external_lb", "data_parallel_hybrid_lb"),
-            (bool, _ONE_MACHINE),
+            ("data_parallel_external_lb", "data_parallel_hybrid_lb"),
+            (bool, ONE_MACHINE),
         ),
-        "runner": (lambda value: value not in ("auto", "generate"), _NOT_GENERATION),
-        "convert": (lambda value: value not in ("auto", "none"), _NOT_GENERATION),
-        **dict.fromkeys(
-            ("skip_tokenizer_init", "tokens_only"), (bool, "constraints need the tokenizer")
-        ),
+        "runner": (lambda value: value not in ("auto", "generate"), ONLY_GENERATION),
+        "convert": (lambda value: value not in ("auto", "none"), ONLY_GENERATION),
+        "tokens_only": (bool, "constraints need the tokenizer"),
         "logprobs_mode": (
             lambda value: value != "raw_logprobs",
             "logprobs are promised before penalties",
         ),
-        "stream_interval": (lambda value: value != 1, "a worker never holds a token back"),
     },
     nested_classes={"speculative_config": vllm.config.SpeculativeConfig},
 )
@@ -68,12 +69,6 @@ def check_arguments(layers: Sequence[Layer]) -> Arguments:
             f"device is {device}, but this build of vLLM runs on {current_platform.device_type}"
         )
     return arguments
-
-
-async def load(model: str, arguments: Arguments) -> PerRequestEngine:
-    engine = await on_daemon_thread(lambda: VllmEngine(model, arguments))
-    await engine.warm_up()
-    return engine
 
 
 class VllmEngine(PerRequestEngine):
@@ -105,9 +100,7 @@ class VllmEngine(PerRequestEngine):
                 vocab_size=served.get_vocab_size(),
                 max_model_len=served.max_model_len,
                 max_request_tokens=served.max_model_len,
-                max_logprobs=per_request.MOST_LOGPROBS
-                if most < 0
-                else min(most, per_request.MOST_LOGPROBS),
+                max_logprobs=limits.LOGPROBS if most < 0 else min(most, limits.LOGPROBS),
                 max_running=config.scheduler_config.max_num_seqs,
                 features=features,
             )
@@ -161,6 +154,9 @@ class VllmEngine(PerRequestEngine):
                 """The worker announces that itself."""
 
         return LoadReporter
+
+
+load = VllmEngine.load
 
 
 def _sampling(job: link.Job) -> SamplingParams:

@@ -104,13 +104,10 @@ def _layout(config: dict[str, Any], options: EngineOptions, device: str) -> Layo
     architecture = read_architecture(config)
     max_length = context_length(architecture, options.max_model_len)
     max_tokens = options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device]
-    if not options.enable_chunked_prefill and max_tokens < max_length:
-        if options.max_num_batched_tokens:
-            raise ConfigError(
-                f"without enable_chunked_prefill, max_num_batched_tokens ({max_tokens}) must be "
-                f"at least max_model_len ({max_length})"
-            )
-        max_tokens = max_length
+    if conflict := options.step_budget_conflict(max_length):
+        raise ConfigError(conflict)
+    if not options.enable_chunked_prefill:
+        max_tokens = max(max_tokens, max_length)
     dtype: str = options.dtype
     if dtype == "auto":
         dtype = str(config.get("dtype") or config.get("torch_dtype") or "float32")

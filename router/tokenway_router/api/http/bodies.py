@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from tokenway import limits
-from tokenway.config.engine_options import Integer, StrictModel
+from tokenway.config.fields import Integer, StrictModel, listed
 from tokenway.config.suggestions import describe, nearest
 from tokenway.errors import invalid, quoted
 
@@ -53,10 +53,6 @@ class Body(StrictModel):
             for key, value in given.items()
             if value is not None and key not in _WITHOUT_EFFECT and _ONLY_NEUTRAL.get(key) != value
         }
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _as_parts(value: object) -> object:
@@ -158,7 +154,7 @@ class Generating(Body):
     logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] = {}
     max_tokens: Int32 | None = None
     min_tokens: Int32 = 0
-    stop: Annotated[list[str], BeforeValidator(_listed)] = []
+    stop: Annotated[list[str], BeforeValidator(listed)] = []
     stop_token_ids: list[Int32] = []
     ignore_eos: bool = False
     return_token_ids: bool = False

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from tokenway.client.answer import finish_reason_name
+from tokenway.enum_names import finish_reason_name
 from tokenway.errors import TokenwayError
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.api.http.bodies import ChatBody, Generating, JsonObject

@@ -5,13 +5,13 @@ import json
 from typing import Any
 
 from tokenway import limits
+from tokenway.enum_names import TOOL_MODES
 from tokenway.errors import invalid
 from tokenway.job_rules import SAMPLING_SETTINGS
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.api.http import bodies
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
-_TOOL_MODES = {"none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
 
 
 def chat_requests(body: bodies.ChatBody) -> list[pb.GenerateRequest]:
@@ -49,7 +49,7 @@ def tokenize_request(body: bodies.TokenizeBody) -> pb.TokenizeRequest:
     return pb.TokenizeRequest(model=body.model, **source)
 
 
-def choice_seed(seed: int, choice: int) -> int:
+def _choice_seed(seed: int, choice: int) -> int:
     """The first choice has the request's own seed, so it equals the answer without `n`."""
     digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
     return int.from_bytes(digest[:8], "little") >> 11 if choice else seed
@@ -92,7 +92,7 @@ def _choices(
             requests.append(request := pb.GenerateRequest())
             request.CopyFrom(prompt)
             if body.seed is not None:
-                request.sampling.seed = choice_seed(body.seed, choice)
+                request.sampling.seed = _choice_seed(body.seed, choice)
     return requests
 
 
@@ -136,7 +136,7 @@ def _chat(body: bodies.Conversation) -> pb.Chat:
         )
     chat.tool_choice.single_call = not body.parallel_tool_calls
     if isinstance(body.tool_choice, str):
-        chat.tool_choice.mode = _TOOL_MODES.get(body.tool_choice, pb.TOOL_MODE_UNSPECIFIED)
+        chat.tool_choice.mode = TOOL_MODES[body.tool_choice]
     else:
         chat.tool_choice.mode = pb.TOOL_MODE_REQUIRED
         chat.tool_choice.name = body.tool_choice.function.name

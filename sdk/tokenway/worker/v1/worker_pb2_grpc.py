@@ -53,7 +53,7 @@ class WorkerServiceServicer(object):
 
     def Run(self, request_iterator, context):
         """The one stream between a router and a worker. It opens with the description and the cache's
-        contents, and then carries a message for each engine step, or a heartbeat each second.
+        contents, and then carries a message for each engine step, or two heartbeats a second.
         Closing it cancels its requests.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -146,7 +147,7 @@ def _choose(logits: Tensor, row: np.void) -> int:
     return int(np.argmax(weights.numpy() / noise))
 
 
-def _mix(values: "np.typing.NDArray[np.uint32]") -> "np.typing.NDArray[np.uint32]":
+def _mix(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
     for shift, factor in MIX_ROUNDS:
         values = (values ^ (values >> np.uint32(shift))) * np.uint32(factor)
     return values ^ (values >> np.uint32(16))

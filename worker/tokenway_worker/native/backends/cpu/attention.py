@@ -10,23 +10,27 @@ it needs no splits and its bits are the same in any chunk.
 
 import numpy as np
 
-from tokenway_worker.native.backends.cpu.linear import (
-    HALF_TILE_ROWS,
-    LOG2_E,
-    inverse_rms,
-    packed_index,
-)
 from tokenway_worker.native.backends.cpu.records import Record, StepRows
-from tokenway_worker.native.backends.cpu.target import LANES, PAGE, TILE_ROWS, inlined, kernel
+from tokenway_worker.native.backends.cpu.rowwise import inverse_rms
+from tokenway_worker.native.backends.cpu.target import (
+    HALF_TILE_ROWS,
+    LANES,
+    PAGE,
+    TILE_ROWS,
+    inlined,
+    kernel,
+)
 from tokenway_worker.native.backends.cpu.tiles import (
     TILE_COLUMNS,
     Tile,
     accumulate,
+    packed_index,
     prefetch_rows,
     store_tile,
     zero_tile,
 )
 from tokenway_worker.native.backends.cpu.vectors import (
+    LOG2_E,
     Element,
     element_bytes,
     first_lanes,

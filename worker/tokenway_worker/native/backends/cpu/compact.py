@@ -22,6 +22,7 @@ from tokenway_worker.native.backends.cpu.compact_format import (
     header_bytes,
 )
 from tokenway_worker.native.backends.cpu.llvm import FLOATS, I32, I64, INTS, Builder, Type, Value
+from tokenway_worker.native.backends.cpu.records import Record
 from tokenway_worker.native.backends.cpu.target import LANES, PANEL, inlined
 from tokenway_worker.native.backends.cpu.tiles import Tile, add_step, prefetch
 from tokenway_worker.native.backends.cpu.vectors import (
@@ -32,10 +33,17 @@ from tokenway_worker.native.backends.cpu.vectors import (
     read_element,
     read_integer,
     splat,
+    step_depth,
     store,
 )
 
 _header_bytes = inlined(header_bytes)
+
+
+@inlined
+def applies(element: Element, op: Record) -> bool:
+    """Asking the element first lets the compiler drop the branch for all others."""
+    return bool(step_depth(element) == 2 and op.is_compact)
 
 
 @intrinsic

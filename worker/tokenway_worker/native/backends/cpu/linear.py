@@ -1,16 +1,19 @@
-"""Products with packed weights, and the row operations around them.
+"""Products with packed weights.
 
 A matrix is stored in panels of 32 output columns: [panel][step][column][term of the step].
 A compact panel holds the same in fewer bits.
 """
 
-import math
-
-import numpy as np
-
 from tokenway_worker.native.backends.cpu import compact, records
 from tokenway_worker.native.backends.cpu.records import Record
-from tokenway_worker.native.backends.cpu.target import LANES, PANEL, TILE_ROWS, inlined, kernel
+from tokenway_worker.native.backends.cpu.target import (
+    HALF_TILE_ROWS,
+    LANES,
+    PANEL,
+    TILE_ROWS,
+    inlined,
+    kernel,
+)
 from tokenway_worker.native.backends.cpu.tiles import (
     TILE_COLUMNS,
     Tile,
@@ -20,15 +23,11 @@ from tokenway_worker.native.backends.cpu.tiles import (
     zero_tile,
 )
 from tokenway_worker.native.backends.cpu.vectors import (
+    LOG2_E,
     Element,
-    Vector,
     element_bytes,
-    first_lanes,
-    lane_sum,
     load,
-    multiply_add,
     operand_exp2,
-    read_element,
     splat,
     step_depth,
     store,
@@ -46,63 +45,11 @@ ROW_BLOCK = 128
 _STREAM_AHEAD = 8192  # Bytes. A single pass is bound by memory, and this measured best.
 _GROUP_ROWS = 32  # Their sums wait in scratch memory, and are written together.
 _SUMS_BYTES = 4 * PANEL * _GROUP_ROWS
-HALF_TILE_ROWS = TILE_ROWS // 2
-LOG2_E = math.log2(math.e)
 
 
 def scratch_bytes(depth: int) -> int:
-    """A tile's sums, and a compact panel when expanded."""
+    """A group's sums, and a compact panel when expanded."""
     return _SUMS_BYTES + 2 * PANEL * depth
-
-
-@inlined
-def packed_index(element: Element, term: int, column: int, columns: int) -> int:
-    depth: int = step_depth(element)
-    return (term // depth * columns + column) * depth + term % depth
-
-
-@inlined
-def _is_compact(element: Element, op: Record) -> bool:
-    """Asking the element first lets the compiler drop the branch for all others."""
-    return bool(step_depth(element) == 2 and op.is_compact)
-
-
-@kernel
-def embed(element: Element, op: Record, row: int, token_id: int, scratch: int) -> None:
-    panel = plain = op.weights + token_id // PANEL * op.panel_bytes
-    target = op.target + row * op.target_stride
-    if _is_compact(element, op):
-        plain = scratch
-        compact.expand(panel, op.depth, plain)
-    for term in range(op.depth):
-        value = read_element(element, plain, packed_index(element, term, token_id % PANEL, PANEL))
-        store(target, term, value)
-    if _is_compact(element, op):
-        compact.restore_column(panel, op.depth, token_id % PANEL, target)
-
-
-@kernel
-def gather(op: Record, row: int, source_row: int) -> None:
-    for at in range(0, op.depth, LANES):
-        value = load(op.source + source_row * op.source_stride, at)
-        store(op.target + row * op.target_stride, at, value)
-
-
-@inlined
-def inverse_rms(source: int, size: int, epsilon: float) -> Vector:
-    squares = splat(0)
-    for at in range(0, size, LANES):
-        x = first_lanes(load(source, at), size - at, 0)
-        squares = multiply_add(x, x, squares)
-    return splat(1 / np.sqrt(lane_sum(squares) / size + epsilon))
-
-
-@kernel
-def rms_norm(element: Element, op: Record, shape: Record, row: int) -> None:
-    source, target = op.source + row * op.source_stride, op.target + row * op.target_stride
-    factor = inverse_rms(source, shape.hidden_size, shape.norm_epsilon)
-    for at in range(0, op.depth, LANES):
-        store_operand(element, target, at, load(source, at) * factor * load(op.weights, at))
 
 
 @inlined
@@ -120,7 +67,7 @@ def multiply(
     end = min(rows, first + ROW_BLOCK)
     stored = weights = op.weights + panel * op.panel_bytes
     # Decoding within a pass hides behind the wait for memory. With many passes, it is done once.
-    decodes = _is_compact(element, op)
+    decodes = compact.applies(element, op)
     if decodes and end - first > _GROUP_ROWS:
         weights, decodes = scratch + _SUMS_BYTES, False
         compact.expand(stored, op.depth, weights)
@@ -148,7 +95,7 @@ def multiply(
                 else:
                     _pass(element, zero_tile(TILE_ROWS), left, right, fetch, sums)
                 ahead += share
-        if _is_compact(element, op):
+        if compact.applies(element, op):
             left = (op.source + group * op.source_stride, op.source_stride)
             compact.restore_sums(element, stored, left, size, scratch)
         if group == first and not settle(lease):

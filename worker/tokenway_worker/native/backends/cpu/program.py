@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenway_worker.native.backends.cpu import atomics, attention, linear, records
+from tokenway_worker.native.backends.cpu import atomics, attention, linear, records, rowwise
 from tokenway_worker.native.backends.cpu.records import Record, StepRows
 from tokenway_worker.native.backends.cpu.target import entry_point, inlined
 from tokenway_worker.native.backends.cpu.vectors import Element
@@ -46,11 +46,11 @@ def _run_item(
     if op.kind == records.WRITE_CACHE:
         attention.write_cache(element, op, shape, rows, item, scratch)
     elif op.kind == records.NORM:
-        linear.rms_norm(element, op, shape, item)
+        rowwise.rms_norm(element, op, shape, item)
     elif op.kind == records.EMBED:
-        linear.embed(element, op, item, rows.token_ids[item], scratch)
+        rowwise.embed(element, op, item, rows.token_ids[item], scratch)
     else:
-        linear.gather(op, item, rows.token_ids[item])
+        rowwise.gather(op, item, rows.token_ids[item])
     return True
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenway_worker.native.backends.cpu.linear import LOG2_E
 from tokenway_worker.native.backends.cpu.records import Record
 from tokenway_worker.native.backends.cpu.target import LANES, entry_point, kernel
 from tokenway_worker.native.backends.cpu.vectors import (
+    LOG2_E,
     exp2,
     exponential_noise,
     first_lanes,

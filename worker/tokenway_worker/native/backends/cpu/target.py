@@ -33,6 +33,7 @@ PAGE = LANES
 """Tokens whose keys are stored together."""
 # The accumulators of a tile must fit in the vector registers, with room left for the operands.
 TILE_ROWS, TILE_VECTORS = (8, 2) if HAS_AVX512 else (4, 1)
+HALF_TILE_ROWS = TILE_ROWS // 2
 
 
 def instruction_set() -> str:

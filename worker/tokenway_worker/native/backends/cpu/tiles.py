@@ -24,7 +24,7 @@ from tokenway_worker.native.backends.cpu.llvm import (
     Value,
 )
 from tokenway_worker.native.backends.cpu.target import LANES, TILE_VECTORS, inlined
-from tokenway_worker.native.backends.cpu.vectors import VECTOR, Element
+from tokenway_worker.native.backends.cpu.vectors import VECTOR, Element, step_depth
 
 Tile = Any
 TILE_COLUMNS = TILE_VECTORS * LANES
@@ -108,6 +108,13 @@ def prefetch(_: Any, address: Type) -> Any:
         llvm.call(builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
     return llvm.emitter(types.none, (_INT,), body)
+
+
+@inlined
+def packed_index(element: Element, term: int, column: int, columns: int) -> int:
+    """An element's place on the right side of a product."""
+    depth: int = step_depth(element)
+    return (term // depth * columns + column) * depth + term % depth
 
 
 @inlined

@@ -44,6 +44,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, numba_type, FLOATS)
 
 
+LOG2_E = math.log2(math.e)
 VECTOR = _VectorType("float32x16")
 _INT, _FLOAT, _NONE = types.int64, types.float32, types.none
 _LANE_NUMBERS = ir.Constant(INTS, list(range(LANES)))

@@ -28,6 +28,7 @@ _ROW_WORDS = tl.constexpr(sampling.ROW.itemsize // 4)
 _SHIFT_1, _FACTOR_1, _SHIFT_2, _FACTOR_2 = (tl.constexpr(n) for pair in MIX_ROUNDS for n in pair)
 _NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
 _INFINITY = tl.constexpr(float("inf"))
+_HASH_UNIT = tl.constexpr(2.0**-32)
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 
@@ -73,10 +74,8 @@ def _noise(token: tl.tensor, row: tl.tensor) -> tl.tensor:
     low = tl.load(row + _KEY_LOW).to(tl.uint32, bitcast=True)
     high = tl.load(row + _KEY_HIGH).to(tl.uint32, bitcast=True)
     hashed = _mix(_mix(token.to(tl.uint32) ^ low) + high)
-    u = (hashed.to(tl.float32) + 0.5) * 2.3283064365386963e-10
-    rest = (
-        (hashed ^ tl.full((), 0xFFFFFFFF, tl.uint32)).to(tl.float32) + 0.5
-    ) * 2.3283064365386963e-10
+    u = (hashed.to(tl.float32) + 0.5) * _HASH_UNIT
+    rest = ((hashed ^ tl.full((), 0xFFFFFFFF, tl.uint32)).to(tl.float32) + 0.5) * _HASH_UNIT
     # Small noise decides the winner, so it comes from u itself, not from the rounded 1 - u.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5))))
     return tl.where(u < 1 / 16, series, -tl.log(rest))
