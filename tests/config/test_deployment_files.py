@@ -102,6 +102,17 @@ def test_a_gated_gpu_model_passes_check_but_is_not_served_without_a_gpu(
     assert (status, "--device cpu" in errors) == (2, True)
 
 
+def test_check_gives_each_value_its_own_line_or_default(tmp_path, capsys):
+    path = write(tmp_path / "a.yaml", "model: m\nautoscaling:\n  max_replicas: 3\nenv:\n  A: b\n")
+    _, output, _ = in_process(capsys, "check", path, "--python", "mine")
+    origins = {
+        cells[0]: " ".join(cells[2:]) for cells in map(str.split, output.splitlines()) if cells
+    }
+    names = ("model", "autoscaling.max_replicas", "env.A", "autoscaling.min_replicas", "python")
+    lines = [f"{path}:{number}" for number in (1, 3, 5)]
+    assert [origins[name] for name in names] == [*lines, "default", "command line"]
+
+
 def test_paths_are_relative_to_the_file_that_names_them(tmp_path):
     write(tmp_path / "inner/args.json", {"dtype": "half"})
     (tmp_path / "inner/weights").mkdir()

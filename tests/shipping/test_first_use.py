@@ -37,19 +37,13 @@ def test_grpcurl_needs_only_reflection(smol):
 
 
 def test_the_smallest_real_sidecar_serves_in_float16():
-    flags = [
-        "--extra-engine-args",
-        ROOT / "examples/engine-args.json",
-        "--grpc-port",
-        0,
-        "--http-port",
-        0,
-    ]
+    flags = ["--extra-engine-args", ROOT / "examples/engine-args.json"]
     flags += ["--override-generation-config", '{"temperature": 0, "max_new_tokens": 12}']
     done = tokenway("serve", checkpoints.SMOL, "--prompt", QUESTION, *flags)
     assert (done.returncode, "Paris" in done.stdout) == (0, True)
     assert "native, float16" in done.stderr
     logs = [json.loads(line) for line in done.stderr.splitlines()]
+    assert not any(line.get("grpc", "").endswith(":50051") for line in logs)
     ended = [
         (line["service"], line["request_id"]) for line in logs if line["event"] == "request ended"
     ]

@@ -109,6 +109,14 @@ def test_the_manifests_are_valid_and_follow_the_file(render, tmp_path):
     assert (scaler["maxReplicaCount"], scaler["triggers"][0]["metadata"]["threshold"]) == (2, "4")
 
 
+@pytest.mark.parametrize(("initial", "is_noted"), [("", False), (", initial_replicas: 2", True)])
+def test_an_initial_count_is_noted_only_if_it_was_asked_for(tmp_path, capsys, initial, is_noted):
+    path = tmp_path / "in.yaml"
+    path.write_text(f"model: m\nautoscaling: {{min_replicas: 0, max_replicas: 3{initial}}}")
+    status, _, notes = in_process(capsys, "render", "kubernetes", path, "--image", "i:1")
+    assert (status, "initial_replicas" in notes) == (0, is_noted)
+
+
 def test_users_text_stays_text(render):
     names = ['a"} or x{', "A/b", "a_b", "router", "🙂"]
     models = [

@@ -2,8 +2,9 @@
 
 from tokenway.config.deployment import Autoscaling, ModelConfig, PromptFormat, Resources
 from tokenway.config.deployment_files import Source
+from tokenway.errors import ServiceError
 
-__all__ = ["Autoscaling", "ModelConfig", "PromptFormat", "Resources", "serve"]
+__all__ = ["Autoscaling", "ModelConfig", "PromptFormat", "Resources", "ServiceError", "serve"]
 
 
 def serve(
@@ -17,7 +18,8 @@ def serve(
     """`tokenway serve` for a deployment. Call it on the main thread; SIGTERM or Ctrl-C ends it.
 
     `models` is a `ModelConfig`, a mapping, the path of a file or directory, or a list of any of
-    these. Raises `tokenway.ConfigError` before anything starts if they are not valid.
+    these. Raises `tokenway.ConfigError` before anything starts if they are not valid, and
+    `ServiceError` if a process cannot start.
     """
     from tokenway_tools.cli.main import build_parser
     from tokenway_tools.cli.serve import serve_deployment

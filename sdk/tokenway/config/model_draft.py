@@ -1,5 +1,6 @@
 """A model's settings on their way from some file format to a `ModelConfig`."""
 
+import functools
 import typing
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,18 @@ class LoadedModel:
     layer: Layer
     """Its engine options, each with the place where it was written."""
     place: str
+    sources: dict[KeyPath, Node] = field(default_factory=dict)
+
+    def origin(self, *path: str) -> str:
+        """Where a field of `config` was written, or "default"."""
+        holder: Any = self.config
+        for key in path:
+            if isinstance(holder, BaseModel):
+                if key not in holder.model_fields_set:
+                    return "default"
+                holder = getattr(holder, key)
+        node = _node_at(self.sources, path)
+        return self.place.partition(": ")[0] if node is None else node.origin
 
 
 @dataclass
@@ -52,15 +65,19 @@ class Draft:
             raise ConfigError(*problems, *map(self._explain, error.errors())) from None
         if problems:
             raise ConfigError(*problems)
-        return LoadedModel(config, self.layer, self.node.place)
+        return LoadedModel(config, self.layer, self.node.place, self.sources)
 
     def _explain(self, detail: ErrorDetails) -> str:
-        path = detail["loc"]
-        known = next((n for n in range(len(path), 0, -1) if path[:n] in self.sources), 0)
-        node = self.sources.get(path[:known], self.node)
-        for key in path[known:]:
-            node = node[key]
+        node = _node_at({(): self.node} | self.sources, detail["loc"]) or self.node
         return f"{node.place}: {explain(ModelConfig, detail)}"
+
+
+def _node_at(sources: dict[KeyPath, Node], path: KeyPath) -> Node | None:
+    """Descends from the longest start of `path` that has a source."""
+    for known in range(len(path), -1, -1):
+        if path[:known] in sources:
+            return functools.reduce(Node.__getitem__, path[known:], sources[path[:known]])
+    return None
 
 
 def explain(root: type[BaseModel], detail: ErrorDetails) -> str:

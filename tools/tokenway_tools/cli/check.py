@@ -95,18 +95,17 @@ def _deployment_rows(model: LoadedModel, plan: ModelPlan) -> list[tuple[str, ...
     effective["env"] = dict.fromkeys(plan.config.env, HIDDEN)
     rows: list[tuple[str, ...]] = []
     for name, value in effective.items():
-        origin = (
-            model.place.partition(": ")[0] if name in model.config.model_fields_set else "default"
+        is_flag = name in ("engine", "python", "replicas", "autoscaling") and value != in_file[name]
+        parts = (
+            {(name, k): v for k, v in value.items()}
+            if isinstance(value, dict)
+            else {(name,): value}
         )
-        if name in ("engine", "python", "replicas", "autoscaling") and value != in_file[name]:
-            origin = FLAGS
-        if isinstance(value, dict):
-            given = {key: each for key, each in value.items() if each is not None}
-            rows += [
-                (f"{name}.{key}", _shown(key, each), origin, "") for key, each in given.items()
-            ]
-        elif value not in (None, []):
-            rows.append((name, _shown(name, value), origin, ""))
+        rows += [
+            (".".join(path), _shown(path[-1], each), FLAGS if is_flag else model.origin(*path), "")
+            for path, each in parts.items()
+            if each not in (None, [])
+        ]
     return rows
 
 

@@ -65,7 +65,7 @@ def _notices(loaded: LoadedDeployment, plans: list[ModelPlan]) -> Iterator[str]:
         if scaling.min_replicas < scaling.max_replicas:
             if (scaling.upscaling_factor, scaling.downscaling_factor) != (1, 1):
                 yield f"{plan.name}: KEDA has no smoothing factors, so it scales in full steps"
-            if scaling.initial != max(1, scaling.min_replicas):
+            if scaling.initial_replicas not in (None, max(1, scaling.min_replicas)):
                 yield f"{plan.name}: KEDA has no initial_replicas"
         if os.path.isdir(plan.config.model):
             yield f"{plan.name}: the folder {plan.config.model} must exist in the image"

@@ -51,6 +51,8 @@ def _serve(loaded: LoadedDeployment, args: argparse.Namespace) -> None:
     args.host = args.host or loaded.http_options.host
     if args.http_port is None:
         args.http_port = loaded.http_options.port
+    if args.prompt is not None:  # Nobody else needs to find it, and the usual ports may be taken.
+        args.grpc_port, args.http_port = args.grpc_port or 0, args.http_port or 0
     supervisor = Supervisor(
         plans,
         flags.pass_on(args, (flags.HOST, *flags.ROUTER, *flags.PROCESS, *flags.TLS)),
