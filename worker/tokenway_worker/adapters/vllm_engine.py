@@ -59,21 +59,26 @@ _DIALECT = Dialect(
     },
     nested_classes={"speculative_config": vllm.config.SpeculativeConfig},
 )
+_NO_DEVICE = (
+    "this build of vLLM finds no device to run on; the one on PyPI needs a GPU, and "
+    "docs/engines.md names one for a CPU"
+)
 _REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 def check_arguments(layers: Sequence[Layer]) -> Arguments:
     arguments = check_against(_DIALECT, layers)
-    if (device := arguments.shared.device) not in ("auto", current_platform.device_type):
-        raise ConfigError(
-            f"device is {device}, but this build of vLLM runs on {current_platform.device_type}"
-        )
+    device, found = arguments.shared.device, current_platform.device_type
+    if found and device not in ("auto", found):
+        raise ConfigError(f"device is {device}, but this build of vLLM runs on {found}")
     return arguments
 
 
 class VllmEngine(PerRequestEngine):
     def __init__(self, model: str, arguments: Arguments) -> None:
         super().__init__(model, arguments)
+        if not current_platform.device_type:
+            raise ConfigError(_NO_DEVICE)
         try:
             # Its periodic statistics lines are off unless asked for.
             given = AsyncEngineArgs(
