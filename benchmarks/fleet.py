@@ -20,6 +20,7 @@ from tokenway_tools.tables import print_table
 Figures = Iterator[tuple[str, str]]
 _PREFIX, _PREFIXES = 1024, 18
 _BLOCKS = round(_PREFIXES * _PREFIX / 1.8 / 16)
+_SHORT = Workload(at_once=32, requests=256, prompt=64, output=32)
 
 
 def _start(processes: Processes, count: int, *flags: object) -> list[Process]:
@@ -76,16 +77,23 @@ def routing(processes: Processes) -> Figures:
 async def _open_loop(
     target: str, rate: float, seconds: float
 ) -> tuple[float, list[float], list[bool]]:
-    """Answers a second once settled, the time of each refusal, and the probes' results."""
-    answered: list[float] = []
+    """Answers a second once settled, the time of each refusal, and the probes' results.
+
+    A batch of answers ends together, so their tokens are counted, which come evenly.
+    """
+    tokens: list[float] = []
     refusals: list[float] = []
     probes: list[asyncio.Task[bool]] = []
 
     async def ask() -> None:
-        sent = time.perf_counter()
+        prompt, sent = _ids(_SHORT.prompt), time.perf_counter()
         try:
-            await client.generate(_ids(64), max_tokens=32, ignore_eos=True)
-            answered.append(time.perf_counter() - began)
+            arrivals = [
+                time.perf_counter() - began
+                async for delta in client.stream(prompt, max_tokens=_SHORT.output, ignore_eos=True)
+                for _ in delta.token_ids
+            ]
+            tokens.extend(arrivals)
         except TokenwayError as error:
             if error.retry_after is None:
                 raise
@@ -98,22 +106,23 @@ async def _open_loop(
             tasks.create_task(ask())
             if due - began > len(probes):
                 probes.append(tasks.create_task(asyncio.to_thread(is_serving, target)))
-    settled = sum(seconds / 4 < at <= seconds for at in answered) / (3 * seconds / 4)
-    return settled, sorted(refusals), [probe.result() for probe in probes]
+    answers = sum(seconds / 4 < at <= seconds for at in tokens) / _SHORT.output
+    return answers / (3 * seconds / 4), sorted(refusals), [probe.result() for probe in probes]
 
 
 def overload(processes: Processes) -> Figures:
     router = _router(processes, _start(processes, 1, "--max-num-seqs", 16))
-    closed = Workload(at_once=32, requests=256, prompt=64, output=32).flags
+    peaks = [bench(router.grpc, SMALL, *_SHORT.flags)["request_throughput"]]
     shares: list[float] = []
     refusals: list[float] = []
     probes: list[bool] = []
-    for _ in range(3):
-        peak = bench(router.grpc, SMALL, *closed)["request_throughput"]
-        goodput, refused, answers = asyncio.run(_open_loop(router.grpc, 5 * peak, 20))
-        shares.append(goodput / peak)
+    for _ in range(5):
+        goodput, refused, answers = asyncio.run(_open_loop(router.grpc, 5 * peaks[-1], 20))
+        peaks.append(bench(router.grpc, SMALL, *_SHORT.flags)["request_throughput"])
+        # The peak is taken before and after, since a machine's speed drifts.
+        shares.append(goodput / statistics.mean(peaks[-2:]))
         refusals, probes = sorted(refusals + refused), probes + answers
-    yield "Peak, closed loop", f"{peak:.1f} requests/s"
+    yield "Peak, closed loop", f"{statistics.median(peaks):.1f} requests/s"
     yield (
         "Goodput at 5 times that",
         f"{statistics.median(shares):.0%} of the peak ({min(shares):.0%}-{max(shares):.0%})",
