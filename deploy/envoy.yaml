@@ -27,10 +27,12 @@ static_resources:
                             timeout: 0s
                             retry_policy: &retry
                               # Only before a response has begun, as from a draining router.
-                              retry_on: connect-failure,refused-stream,reset,unavailable,retriable-status-codes
+                              # A gRPC server that stops ends the calls it has not picked up as cancelled.
+                              retry_on: connect-failure,refused-stream,reset,unavailable,cancelled,retriable-status-codes
                               retriable_status_codes: [503]
                               num_retries: 3
-                              host_selection_retry_max_attempts: 5
+                              # A router that is gone has the fewest requests, so it is picked again and again.
+                              host_selection_retry_max_attempts: 50
                               retry_host_predicate:
                                 - name: envoy.retry_host_predicates.previous_hosts
                                   typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}

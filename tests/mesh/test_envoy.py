@@ -14,7 +14,9 @@ from tests.support import engines
 from tests.support.engines import Scripted
 from tests.support.programs import ROOT, program
 from tokenway.probe import is_serving
+from tokenway.server import GrpcServer
 from tokenway.v1 import inference_pb2 as pb
+from tokenway.v1 import inference_pb2_grpc
 
 
 def socket_address(address):
@@ -97,6 +99,30 @@ async def test_long_and_quiet_answers_complete_where_the_defaults_cut_them(fleet
         await cut
     assert (await resumed).token_ids == (engines.WORDS * 85)[:85]
     assert sum(bool(job.generated_ids) for job in slow.jobs) == 1
+
+
+async def test_calls_that_a_stopping_router_cancels_go_to_a_busier_one(fleet, envoy):
+    class Stopping(inference_pb2_grpc.InferenceServiceServicer):
+        calls = 0
+
+        async def Generate(self, request, context):
+            self.calls += 1
+            await context.abort(grpc.StatusCode.CANCELLED, "CANCELLED")
+
+    server, stopping = GrpcServer([]), Stopping()
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(stopping, server.grpc)
+    port = await server.start("127.0.0.1:0")
+    fleet.push_async_callback(server.stop)
+    await server.set_ready(True)
+    router = await fleet.router(await fleet.worker(Scripted(pause=0.05)))
+    client = fleet.client(await envoy([f"127.0.0.1:{port}", router.grpc_address]))
+
+    async def ask_often():
+        return [await client.generate("a", max_tokens=2) for _ in range(20)]
+
+    answers = await asyncio.gather(*(ask_often() for _ in range(60)))
+    assert {each.usage.completion_tokens for some in answers for each in some} == {2}
+    assert stopping.calls > 100
 
 
 async def test_restarting_the_routers_one_by_one_loses_no_request(fleet, envoy, processes):

@@ -59,12 +59,13 @@ def scaled_object(target: Target, plan: ModelPlan) -> Manifest:
 def istio_objects(target: Target, plans: Sequence[ModelPlan]) -> list[Manifest]:
     networking, router = "networking.istio.io/v1", target.router_name
     mutual = {"tls": {"mode": "ISTIO_MUTUAL"}}
+    causes = "connect-failure,refused-stream,unavailable,cancelled,503"
     routes = [
         {
             # No timeout, which is Istio's default: an answer may take any time.
             "match": [{"port": port}],
             "route": [{"destination": {"host": router, "port": {"number": port}}}],
-            "retries": {"attempts": 3, "retryOn": "connect-failure,refused-stream,unavailable,503"},
+            "retries": {"attempts": 3, "retryOn": causes},
         }
         for port in (objects.GRPC_PORT, objects.HTTP_PORT)
     ]
