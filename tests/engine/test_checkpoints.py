@@ -77,6 +77,23 @@ def test_what_cannot_be_computed_is_refused_by_name(tiny, tmp_path, config, name
         engines.native(folder, max_model_len=128, trust_remote_code=True)
 
 
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("config", "eos_token_id", "2"),
+        ("config", "tie_word_embeddings", "false"),
+        ("generation_config", "eos_token_id", [2, 3.5]),
+        ("generation_config", "eos_token_id", 2**40),
+        ("tokenizer_config", "chat_template", [{"template": "x"}]),
+        ("model.safetensors.index", "weight_map", ["model.safetensors"]),
+    ],
+)
+def test_a_mistyped_setting_of_a_checkpoint_is_named(tiny, tmp_path, file, key, value):
+    folder = checkpoints.copy(tiny, tmp_path / "model", **{file: {key: value}})
+    with pytest.raises(ConfigError, match=f"{key} must"):
+        engines.native(folder)
+
+
 def test_nan_logits_fail_one_request_and_stay_out_of_the_cache(tiny, tmp_path):
     def poison(tensors):
         tensors["model.embed_tokens.weight"][1] = float("nan")
@@ -92,7 +109,7 @@ def test_nan_logits_fail_one_request_and_stay_out_of_the_cache(tiny, tmp_path):
 
 
 async def test_end_tokens_are_the_union_and_ignore_eos_keeps_the_callers(tiny, tmp_path, fleet):
-    files = {"config": {"eos_token_id": 7}, "generation_config": {"eos_token_id": [8, 9]}}
+    files = {"config": {"eos_token_id": 7}, "generation_config": {"eos_token_id": [8, 9.0, -1]}}
     client = await fleet.serving(
         engines.native(checkpoints.copy(tiny, tmp_path / "model", **files))
     )

@@ -83,7 +83,10 @@ def _read_metadata(path: Path) -> dict[str, Any]:
 
 def shard_index(folder: Path) -> dict[str, Path]:
     """The file of each tensor, if the weights are sharded."""
-    index = read_optional_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    path = folder / "model.safetensors.index.json"
+    index = read_optional_json(path).get("weight_map", {})
+    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise ConfigError(f"{printable(path)}: weight_map must give a file name for each tensor")
     return {tensor: folder / name for tensor, name in index.items()}
 
 

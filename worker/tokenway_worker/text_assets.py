@@ -10,7 +10,7 @@ from tokenway.chat_template import read_template_option
 from tokenway.config.engine_options import EngineOptions, SamplingDefaults
 from tokenway.config.files import read_text
 from tokenway.config.suggestions import describe
-from tokenway.errors import ConfigError, printable
+from tokenway.errors import ConfigError, printable, quoted
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.worker.v1 import worker_pb2 as link
 from tokenway_worker import checkpoint
@@ -30,8 +30,9 @@ def load_text_assets(
     special_tokens = _special_tokens(read_optional_json(folder / "special_tokens_map.json"))
     special_tokens |= _special_tokens(settings)
     generation = read_optional_json(model_folder / "generation_config.json")
-    eos_ids = _ids(model_config.get("eos_token_id")) | _ids(generation.get("eos_token_id"))
-    eos_ids |= _ids(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
+    eos_ids = _eos_ids(model_config, "config.json") | _eos_ids(generation, "generation_config.json")
+    if (named := tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
+        eos_ids.add(named)
     if options.generation_config == "vllm":
         generation = {}
     elif options.generation_config != "auto":
@@ -79,9 +80,13 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in tokens.items() if isinstance(text, str)}
 
 
-def _ids(value: object) -> set[int]:
-    listed = value if isinstance(value, list) else [value]
-    return {each for each in listed if isinstance(each, int) and each >= 0}
+def _eos_ids(settings: dict[str, Any], file: str) -> set[int]:
+    """Some checkpoints write -1 for none."""
+    value = settings.get("eos_token_id")
+    listed = [each for each in (value if isinstance(value, list) else [value]) if each is not None]
+    if not all(type(each) in (int, float) and each % 1 == 0 and each < 2**31 for each in listed):
+        raise ConfigError(f"{file}: eos_token_id must be one or more ids, not {quoted(value)}")
+    return {int(each) for each in listed if each >= 0}
 
 
 def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
@@ -91,9 +96,19 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     if files:
         return {name: read_text(path) for name, path in files.items()}
     inline = (settings | read_optional_json(folder / "chat_template.json")).get("chat_template")
-    if isinstance(inline, list):
-        return {entry["name"]: entry["template"] for entry in inline}
-    return {"default": inline} if inline else {}
+    if isinstance(inline, str) or not inline:
+        return {"default": inline} if inline else {}
+    templates = {}
+    for entry in inline if isinstance(inline, list) else [inline]:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                templates[name] = template
+            case _:
+                raise ConfigError(
+                    f"{printable(folder)}: chat_template must be a string, or a list of objects "
+                    f"with a name and a template, not {quoted(entry)}"
+                )
+    return templates
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     if config.get("hidden_act", "silu") != "silu":
         raise _unsupported(f"hidden_act {quoted(config['hidden_act'])}")
     hidden_size, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-    attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+    attention_bias = family in ("llama", "qwen3") and _flag(config, "attention_bias")
     architecture = Architecture(
         vocab_size=_count(config, "vocab_size"),
         hidden_size=hidden_size,
@@ -73,9 +73,9 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
         sliding_window=_sliding_window(config, family),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
+        mlp_bias=family == "llama" and _flag(config, "mlp_bias"),
         qk_norm=family == "qwen3",
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        tied_embeddings=_flag(config, "tie_word_embeddings"),
     )
     if heads % architecture.kv_heads or architecture.head_dim % 2:
         raise ConfigError(
@@ -133,10 +133,16 @@ def _rope(config: dict[str, Any]) -> Rope:
 
 
 def _sliding_window(config: dict[str, Any], family: str) -> int | None:
-    slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
+    slides = family == "mistral" or (family != "llama" and _flag(config, "use_sliding_window"))
     if not slides or config.get("sliding_window", 4096) is None:
         return None
     return _count(config, "sliding_window", 4096)
+
+
+def _flag(config: dict[str, Any], key: str) -> bool:
+    if config.get(key) not in (None, False, True):
+        raise ConfigError(f"config.json: {key} must be true or false, not {quoted(config[key])}")
+    return bool(config.get(key))
 
 
 def _positive(config: dict[str, Any], key: str, default: float | None = None) -> float:
