@@ -18,6 +18,7 @@ from tokenway.probe import is_serving
 from tokenway_tools.tables import print_table
 
 Figures = Iterator[tuple[str, str]]
+_POLICIES = ("first-token", "round-robin")
 _PREFIX, _PREFIXES = 1024, 18
 _BLOCKS = round(_PREFIXES * _PREFIX / 1.8 / 16)
 _SHORT = Workload(at_once=32, requests=256, prompt=64, output=32)
@@ -41,12 +42,12 @@ def _ids(count: int) -> list[int]:
 
 
 def routing(processes: Processes) -> Figures:
-    routers, first_token = {}, {}
-    for policy in ("first-token", "round-robin"):
+    first_token = {}
+    for policy in _POLICIES:
         workers = _start(processes, 2, "--num-threads", 1, "--num-gpu-blocks-override", _BLOCKS)
-        routers[policy] = _router(processes, workers, "--routing", policy)
+        router = _router(processes, workers, "--routing", policy)
         prefixes, order, times = [_ids(_PREFIX) for _ in range(_PREFIXES)], random.Random(0), []
-        with Client(routers[policy].grpc) as client:
+        with Client(router.grpc) as client:
             for index in [
                 *order.sample(range(_PREFIXES), _PREFIXES),
                 *order.choices(range(_PREFIXES), k=54),
@@ -61,13 +62,19 @@ def routing(processes: Processes) -> Figures:
         first_token[policy] = 1000 * statistics.mean(times[_PREFIXES:])
         yield f"Mean first token, shared prefixes, {policy}", f"{first_token[policy]:.0f} ms"
     yield "Ratio", f"{first_token['round-robin'] / first_token['first-token']:.1f}"
-    ratios = []
-    for _ in range(5):
-        speeds = [
-            bench(r.grpc, SMALL, *WORKLOADS["batch"].flags)["output_throughput"]
-            for r in routers.values()
-        ]
-        ratios.append(speeds[0] / speeds[1])
+
+
+def unshared(processes: Processes) -> Figures:
+    """Both policies get the same workers and take turns to go first, so only the policy differs."""
+    workers = _start(processes, 2, "--num-threads", 1)
+    routers = {policy: _router(processes, workers, "--routing", policy) for policy in _POLICIES}
+    flags, ratios = WORKLOADS["batch"].flags, []
+    for round_number in range(8):
+        speeds = {
+            policy: bench(routers[policy].grpc, SMALL, *flags)["output_throughput"]
+            for policy in _POLICIES[:: -1 if round_number % 2 else 1]
+        }
+        ratios.append(speeds["first-token"] / speeds["round-robin"])
     yield (
         "Throughput without sharing, over round-robin",
         f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
@@ -165,7 +172,7 @@ def pauses(processes: Processes) -> Figures:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (routing, overload, pauses)}
+    parts = {part.__name__: part for part in (routing, unshared, overload, pauses)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().only:

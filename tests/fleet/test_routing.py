@@ -37,6 +37,20 @@ async def test_a_burst_stays_together_until_load_outweighs_it(fleet):
     await asyncio.gather(*tasks)
 
 
+async def test_without_sharing_short_waiting_prompts_leave_the_batches_near_even(fleet):
+    decoding, prefilling = Scripted(hold_at=1), Scripted(hold_at=0)
+    client, tasks = await fleet.serving(decoding, prefilling), []
+    views = client.server.router.pool.workers.values()
+    for number in range(18):
+        tasks.append(asyncio.create_task(client.generate(random_ids(32, number), max_tokens=2)))
+        await until(lambda: len(decoding.jobs) + len(prefilling.jobs) == len(tasks))
+        await until(lambda: sum(view.pending_tokens for view in views) == 32 * len(prefilling.jobs))
+    assert (len(decoding.jobs), len(prefilling.jobs)) == (10, 8)
+    decoding.release()
+    prefilling.release()
+    await asyncio.gather(*tasks)
+
+
 async def test_the_cache_index_is_rebuilt_after_either_side_restarts(fleet, tiny):
     worker = await fleet.worker(engines.native(tiny), port=(port := free_port()))
     first = await fleet.client(await fleet.router(worker)).generate(

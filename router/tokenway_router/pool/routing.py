@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenway.block_hash import extend_block_hashes
 from tokenway.worker.v1 import worker_pb2 as link
@@ -13,6 +14,23 @@ from tokenway_router.pool.worker_view import Prefill, WorkerView
 _UNCACHED_WEIGHT = 2
 _COST_PER_REQUEST = 32
 _COST_PER_REQUEST_WITHOUT_A_PLACE = 512
+# Waiting prompts are soon done, but uneven batches stay slow for whole answers. So a request weighs
+# this much more among workers that cost no cache hit.
+_COST_OF_IMBALANCE = 96
+
+
+class _Option(NamedTuple):
+    worker: WorkerView
+    cost: int
+    uncached: int
+    block_size: int
+    known_blocks: int
+
+    def rank(self, more_per_request: int = 0) -> tuple[int, float, int]:
+        worker = self.worker
+        # Among equals, a new prefix goes where it evicts least.
+        fullness = len(worker.cached) / max(1, worker.load.total_blocks)
+        return self.cost + more_per_request * worker.requests, fullness, worker.last_chosen
 
 
 class Routing:
@@ -49,11 +67,12 @@ def _soonest_first_token(
         cost = _UNCACHED_WEIGHT * uncached + worker.pending_tokens + _COST_PER_REQUEST * requests
         queued = max(0, requests + 1 - worker.description.max_running)
         cost += _COST_PER_REQUEST_WITHOUT_A_PLACE * queued
-        # Among equals, a new prefix goes where it evicts least.
-        fullness = len(worker.cached) / max(1, worker.load.total_blocks)
-        options.append(((cost, fullness, worker.last_chosen), worker, uncached, size, blocks))
-    _, worker, uncached, size, blocks = min(options, key=lambda option: option[0])
-    return worker, Prefill(len(tokens), uncached, hashes[size][blocks:])
+        options.append(_Option(worker, cost, uncached, size, blocks))
+    soonest = min(options, key=_Option.rank)
+    as_warm = (option for option in options if option.uncached <= soonest.uncached)
+    best = min(as_warm, key=lambda option: option.rank(_COST_OF_IMBALANCE))
+    new_hashes = hashes[best.block_size][best.known_blocks :]
+    return best.worker, Prefill(len(tokens), best.uncached, new_hashes)
 
 
 def _known_blocks(worker: WorkerView, hashes: list[bytes]) -> int:
