@@ -96,8 +96,10 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     if files:
         return {name: read_text(path) for name, path in files.items()}
     inline = (settings | read_optional_json(folder / "chat_template.json")).get("chat_template")
-    if isinstance(inline, str) or not inline:
-        return {"default": inline} if inline else {}
+    if not inline:
+        return {}
+    if isinstance(inline, str):
+        return {"default": inline}
     templates = {}
     for entry in inline if isinstance(inline, list) else [inline]:
         match entry:
