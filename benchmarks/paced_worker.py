@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 import uvloop
 
 from benchmarks.workloads import SMALL
-from tokenway.config.engine_options import EngineOptions
-from tokenway.lifecycle import termination_event
-from tokenway.logs import configure_logging
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.service.lifecycle import termination_event
+from tokenway_common.service.logs import configure_logging
 from tokenway_worker import checkpoint
 from tokenway_worker.admission import QueueLimits
 from tokenway_worker.app import Worker, WorkerSettings

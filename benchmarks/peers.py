@@ -17,7 +17,7 @@ import psutil
 from benchmarks.ceilings import Ceilings
 from benchmarks.processes import Process, Processes, free_port
 from benchmarks.workloads import SMALL, WARM_UP, WORKLOADS, bench
-from tokenway import machine
+from tokenway_common.service import machine
 from tokenway_tools.bench import plots
 from tokenway_tools.bench.result_file import describe_machine
 from tokenway_tools.tables import print_table

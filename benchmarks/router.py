@@ -12,12 +12,12 @@ import uvloop
 
 from benchmarks.paced_fleet import paced_fleet, request
 from benchmarks.processes import Process
-from tokenway.job_rules import NEUTRAL_SAMPLING
 from tokenway.transport import open_async_channel
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
-from tokenway.worker.v1 import worker_pb2 as link
-from tokenway.worker.v1.worker_pb2_grpc import WorkerServiceStub
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
+from tokenway_common.link.worker_pb2_grpc import WorkerServiceStub
 from tokenway_tools.tables import print_table
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenway.job_rules import NEUTRAL_SAMPLING
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_tools.tables import print_table
 from tokenway_worker.native.backends.interface import Layout
 from tokenway_worker.native.batch import Ints

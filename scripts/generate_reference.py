@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from tokenway.config.engine_options import EngineOptions
+from tokenway_common.config.engine.options import EngineOptions
 from tokenway_tools.cli.engine_flags import option_schemas
 
 ROOT = Path(__file__).parent.parent

@@ -1,0 +1,1 @@
+"""The router: it takes clients' calls, handles all text, and keeps each request on a worker."""

@@ -8,9 +8,9 @@ import structlog
 from aiohttp import web
 
 from tokenway.errors import ServiceError
-from tokenway.server import GrpcServer
 from tokenway.transport import Options, is_local, join_address
 from tokenway.v1 import fleet_pb2_grpc, inference_pb2_grpc
+from tokenway_common.service.server import GrpcServer
 from tokenway_router.api import grpc_api
 from tokenway_router.api.http.routes import build_application
 from tokenway_router.pool.discovery import Resolver, resolve_with_system

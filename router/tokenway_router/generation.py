@@ -10,12 +10,12 @@ from typing import Any
 import structlog
 from grpc import StatusCode
 
-from tokenway import limits
 from tokenway.enum_names import finish_reason_name
 from tokenway.errors import TokenwayError, deadline_passed, invalid, unavailable
-from tokenway.tracing import Tracing
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.service.tracing import Tracing
 from tokenway_router.catalog import Catalog
 from tokenway_router.metrics import RouterMetrics
 from tokenway_router.placement import Placement, Placer

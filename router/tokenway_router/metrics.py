@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokenway.errors import TokenwayError
-from tokenway.metrics import LATENCY_BUCKETS
+from tokenway_common.service.metrics import LATENCY_BUCKETS
 from tokenway_router.catalog import Catalog
 from tokenway_router.pool.pool import Pool
 

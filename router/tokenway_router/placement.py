@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from tokenway.errors import TokenwayError, busy, unavailable
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
 from tokenway_router.catalog import Catalog, no_worker, other_weights
 from tokenway_router.pool.connection import MAX_BACKOFF_SECONDS
 from tokenway_router.pool.pool import Pool

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
-from tokenway import limits
-from tokenway.config.deployment import ModelConfig
 from tokenway.errors import invalid
-from tokenway.job_rules import NEUTRAL_SAMPLING, check_count, check_job, check_prompt_length
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import (
+    NEUTRAL_SAMPLING,
+    check_count,
+    check_job,
+    check_prompt_length,
+)
 from tokenway_router.tenants import Tenant
 from tokenway_router.text.model_text import ModelText
 from tokenway_router.text.reasoning import OPEN_TAG

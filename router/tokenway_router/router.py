@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tokenway import limits
 from tokenway.errors import unavailable
-from tokenway.job_rules import check_count, check_token_ids
-from tokenway.tracing import Tracing
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.link import limits
+from tokenway_common.link.job_rules import check_count, check_token_ids
+from tokenway_common.service.tracing import Tracing
 from tokenway_router.call import Call
 from tokenway_router.catalog import Catalog
 from tokenway_router.generation import Services

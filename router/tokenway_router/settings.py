@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenway.config.deployment import ModelConfig
-from tokenway.server_tls import ServerTls
 from tokenway.transport import ClientTls
+from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_common.service.tls import ServerTls
 from tokenway_router.tenants import Tenants
 
 TICK_SECONDS = 0.25

@@ -9,10 +9,10 @@ from typing import Annotated
 from grpc import StatusCode
 from pydantic import Field, ValidationError
 
-from tokenway.config.fields import Count, StrictModel
-from tokenway.config.files import read_text
 from tokenway.errors import ConfigError, TokenwayError, printable
-from tokenway.strict_json import JsonError, parse_json
+from tokenway_common.config.reading.fields import Count, StrictModel
+from tokenway_common.config.reading.files import read_text
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
 
 _KEY_RULE = "must be 16 to 256 printable ASCII characters, without spaces"
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import grpc
 
-from tokenway import limits
 from tokenway.errors import ConfigError, printable
 
 Options = list[tuple[str, int | str]]
 
+MESSAGE_BYTES = 16 * 2**20
 PUSHBACK_KEY = "grpc-retry-pushback-ms"
 MESSAGE_OPTIONS: Options = [
-    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
-    ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MESSAGE_BYTES),
 ]
 _CHANNEL_OPTIONS: Options = [
     *MESSAGE_OPTIONS,

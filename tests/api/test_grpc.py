@@ -13,8 +13,8 @@ from tests.support.stepping import job, random_ids
 from tokenway import Answer, Client, TokenwayError
 from tokenway.transport import open_async_channel
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
-from tokenway.worker.v1 import worker_pb2_grpc
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link import worker_pb2_grpc
 from tokenway_router.text.vocabulary import Vocabulary
 
 CHAT = [{"role": "user", "content": "the fox"}]

@@ -9,7 +9,7 @@ import pytest
 from tests.support import checkpoints, engines
 from tests.support.stepping import job, random_ids
 from tokenway import ConfigError, TokenwayError
-from tokenway.config.engine_options import EngineOptions
+from tokenway_common.config.engine.options import EngineOptions
 
 DESCRIBED = {
     "dtype": ("half", lambda d, a: "float16" in d.engine),

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from tests.support.programs import ROOT, in_process, run
-from tokenway import machine
-from tokenway.config.sidecar import read_sidecar, resolve_options
+from tokenway_common.config.engine.sidecar import read_sidecar, resolve_options
+from tokenway_common.service import machine
 
 CLEAN = '{\n  "dtype": "bfloat16",\n  "max_model_len": 512\n}\n'
 

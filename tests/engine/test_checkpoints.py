@@ -14,8 +14,8 @@ from tests.support import checkpoints, engines
 from tests.support.programs import tokenway
 from tests.support.stepping import Driver, job, load_backend, random_ids
 from tokenway import ConfigError, TokenwayError
-from tokenway.config.engine_options import EngineOptions
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.engine.options import EngineOptions
 from tokenway_router.text.model_text import ModelText
 from tokenway_worker.text_assets import load_text_assets
 

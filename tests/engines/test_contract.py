@@ -277,8 +277,8 @@ def test_serve_runs_the_engine_in_its_own_environment_and_needs_a_tokenizer(tmp_
 
 SGLANG_SAMPLING = """
 from sglang.srt.sampling.sampling_params import SamplingParams
-from tokenway.job_rules import NEUTRAL_SAMPLING
-from tokenway.worker.v1.worker_pb2 import Job
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
+from tokenway_common.link.worker_pb2 import Job
 from tokenway_worker.adapters.sglang_engine import sampling_parameters
 
 lengths = {"max_tokens": 5, "min_tokens": 1, "stop_token_ids": [2]}

@@ -13,7 +13,7 @@ from tokenway import Answer, TokenwayError
 from tokenway.client.request import build_request
 from tokenway.errors import ServiceError
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
 
 CHAT = [{"role": "user", "content": "the fox"}]
 SAMPLED = {

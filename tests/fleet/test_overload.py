@@ -6,8 +6,8 @@ import pytest
 from tests.support.engines import Scripted
 from tests.support.fleet import is_at_baseline, until
 from tokenway import TokenwayError
-from tokenway.config.deployment import ModelConfig
 from tokenway.probe import is_serving
+from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_worker.admission import QueueLimits
 
 

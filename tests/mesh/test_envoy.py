@@ -14,9 +14,9 @@ from tests.support import engines
 from tests.support.engines import Scripted
 from tests.support.programs import ROOT, program
 from tokenway.probe import is_serving
-from tokenway.server import GrpcServer
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1 import inference_pb2_grpc
+from tokenway_common.service.server import GrpcServer
 
 
 def socket_address(address):

@@ -16,11 +16,11 @@ from tests.support.programs import tokenway
 from tests.support.stepping import random_ids
 from tokenway import ClientTls, ConfigError, TokenwayError
 from tokenway.probe import is_serving
-from tokenway.server_tls import ServerTls
 from tokenway.transport import open_async_channel
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2
+from tokenway_common.link import worker_pb2
+from tokenway_common.service.tls import ServerTls
 from tokenway_router import app
 from tokenway_router.api.http.routes import build_application
 from tokenway_router.tenants import Tenants

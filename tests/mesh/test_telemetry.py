@@ -179,7 +179,7 @@ async def test_ids_and_trace_context_reach_both_logs_per_request(fleet, capsys):
 
 def test_tracing_that_is_off_imports_nothing():
     script = (
-        "import sys, tokenway_router.app; from tokenway.tracing import Tracing;"
+        "import sys, tokenway_router.app; from tokenway_common.service.tracing import Tracing;"
         "Tracing('a').span('b', '').end();"
         "print([name for name in sys.modules if 'opentelemetry' in name])"
     )

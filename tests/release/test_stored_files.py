@@ -9,9 +9,9 @@ import pytest
 from tests.support.engines import Scripted, ids_of
 from tests.support.programs import in_process
 from tests.support.release import FIXTURES
-from tokenway.config.deployment_files import load_deployment
-from tokenway.config.sidecar import read_sidecar, resolve_options
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.deployment.loading import load_deployment
+from tokenway_common.config.engine.sidecar import read_sidecar, resolve_options
 from tokenway_router.tenants import Tenants
 from tokenway_tools.bench.stored_result import read_result
 

@@ -3,9 +3,9 @@
 import asyncio
 
 from tests.support import checkpoints
-from tokenway.config.sidecar import layer_of, resolve_options
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.engine.sidecar import layer_of, resolve_options
+from tokenway_common.link import worker_pb2 as link
 from tokenway_worker.engine import Updates
 
 WORDS = (

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from tests.support.checkpoints import VOCAB_SIZE
-from tokenway.job_rules import NEUTRAL_SAMPLING
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_worker.checkpoint import read_model_config
 from tokenway_worker.native.backends.interface import Layout
 from tokenway_worker.native.backends.reference import ReferenceBackend

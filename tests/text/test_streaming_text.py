@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import checkpoints
-from tokenway.config.deployment import PromptFormat
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.deployment.model_config import PromptFormat
+from tokenway_common.link import worker_pb2 as link
 from tokenway_router.text.detokenizer import new_detokenizer
 from tokenway_router.text.model_text import ModelText
 from tokenway_router.text.reasoning import ReasoningParser

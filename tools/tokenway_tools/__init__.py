@@ -1,8 +1,13 @@
 """Running Tokenway from Python."""
 
-from tokenway.config.deployment import Autoscaling, ModelConfig, PromptFormat, Resources
-from tokenway.config.deployment_files import Source
 from tokenway.errors import ServiceError
+from tokenway_common.config.deployment.loading import Source
+from tokenway_common.config.deployment.model_config import (
+    Autoscaling,
+    ModelConfig,
+    PromptFormat,
+    Resources,
+)
 
 __all__ = ["Autoscaling", "ModelConfig", "PromptFormat", "Resources", "ServiceError", "serve"]
 

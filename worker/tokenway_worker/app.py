@@ -10,12 +10,12 @@ import prometheus_client
 import structlog
 
 from tokenway.errors import ServiceError
-from tokenway.lifecycle import first_of
-from tokenway.server import GrpcServer
-from tokenway.server_tls import ServerTls
-from tokenway.tracing import Tracing
 from tokenway.transport import is_local, join_address
-from tokenway.worker.v1 import worker_pb2_grpc
+from tokenway_common.link import worker_pb2_grpc
+from tokenway_common.service.lifecycle import first_of
+from tokenway_common.service.server import GrpcServer
+from tokenway_common.service.tls import ServerTls
+from tokenway_common.service.tracing import Tracing
 from tokenway_worker.admission import QueueLimits
 from tokenway_worker.dispatcher import Dispatcher
 from tokenway_worker.engine import Engine

@@ -12,8 +12,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from tokenway.config.files import as_object, read_json
 from tokenway.errors import ConfigError, ServiceError, printable
+from tokenway_common.config.reading.files import as_object, read_json
 
 TEXT_FILES = (
     "config.json",

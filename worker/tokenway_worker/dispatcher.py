@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import structlog
 from grpc import StatusCode
 
-from tokenway import limits
 from tokenway.enum_names import finish_reason_name
 from tokenway.errors import ServiceError, TokenwayError, busy, deadline_passed, invalid, unavailable
-from tokenway.job_rules import check_job
-from tokenway.tracing import Span, Tracing
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import check_job
+from tokenway_common.service.tracing import Span, Tracing
 from tokenway_worker.admission import Admission, QueueLimits
 from tokenway_worker.engine import Engine, Outcome, Updates
 from tokenway_worker.metrics import WorkerMetrics

@@ -7,7 +7,7 @@ from typing import Protocol
 from tokenway.errors import TokenwayError
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
 
 Outcome = pb.FinishReason | TokenwayError
 

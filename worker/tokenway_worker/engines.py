@@ -7,10 +7,10 @@ import importlib.util
 from collections.abc import Awaitable, Callable, Sequence
 from types import ModuleType
 
-from tokenway.chat_template import read_template_option
-from tokenway.config.engine_options import EngineOptions
-from tokenway.config.sidecar import Layer, ResolvedOptions, resolve_options
 from tokenway.errors import ConfigError
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.config.engine.sidecar import Layer, ResolvedOptions, resolve_options
+from tokenway_common.link.chat_template import read_template_option
 from tokenway_worker.adapters.arguments import Arguments
 from tokenway_worker.engine import Engine
 from tokenway_worker.loading_thread import on_daemon_thread

@@ -6,10 +6,10 @@ import llguidance
 from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 
 from tokenway.errors import invalid
-from tokenway.job_rules import JSON_LAYOUT
-from tokenway.strict_json import JsonError, parse_json
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import JSON_LAYOUT
 
 # The verbose form quotes the whole grammar and the parser's state.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tokenway.metrics import LATENCY_BUCKETS
 from tokenway.v1 import fleet_pb2
+from tokenway_common.service.metrics import LATENCY_BUCKETS
 
 
 class WorkerMetrics:

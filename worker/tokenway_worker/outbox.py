@@ -3,7 +3,7 @@
 import asyncio
 
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
 
 # Far below the message limit, so that one more step's events always fit.
 _FULL_WEIGHT = 2**20

@@ -7,8 +7,8 @@ from typing import Any
 
 import grpc
 
-from tokenway.worker.v1 import worker_pb2 as link
-from tokenway.worker.v1 import worker_pb2_grpc
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link import worker_pb2_grpc
 from tokenway_worker.dispatcher import Dispatcher, RouterLink
 
 SERVICE_NAME = link.DESCRIPTOR.services_by_name["WorkerService"].full_name

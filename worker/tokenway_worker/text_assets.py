@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import ValidationError
 from tokenizers import Tokenizer
 
-from tokenway.chat_template import read_template_option
-from tokenway.config.engine_options import EngineOptions, SamplingDefaults
-from tokenway.config.files import read_text
-from tokenway.config.suggestions import describe
 from tokenway.errors import ConfigError, printable, quoted
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.engine.options import EngineOptions, SamplingDefaults
+from tokenway_common.config.reading.files import read_text
+from tokenway_common.config.reading.suggestions import describe
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.chat_template import read_template_option
 from tokenway_worker import checkpoint
 from tokenway_worker.checkpoint import read_optional_json
 

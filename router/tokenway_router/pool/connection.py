@@ -11,8 +11,8 @@ import structlog
 
 from tokenway.errors import ConfigError, printable
 from tokenway.transport import ClientTls, open_async_channel
-from tokenway.worker.v1 import worker_pb2 as link
-from tokenway.worker.v1 import worker_pb2_grpc
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link import worker_pb2_grpc
 from tokenway_router.pool.worker_view import WorkerView
 from tokenway_router.settings import TICK_SECONDS
 

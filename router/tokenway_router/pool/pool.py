@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 
 from tokenway.v1 import fleet_pb2
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
 from tokenway_router.pool import discovery
 from tokenway_router.pool.connection import Connection, Download
 from tokenway_router.pool.worker_view import WorkerView

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenway.block_hash import extend_block_hashes
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.block_hash import extend_block_hashes
 from tokenway_router.pool.worker_view import Prefill, WorkerView
 
 # Costs are in prompt tokens. Computing a prefix a second time also delays whoever comes next and

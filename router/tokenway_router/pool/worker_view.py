@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokenway import limits
 from tokenway.errors import TokenwayError
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
 from tokenway_router.text.model_text import ModelText
 
 

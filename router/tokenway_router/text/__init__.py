@@ -1,0 +1,1 @@
+"""All text handling. Workers see only token ids."""

@@ -6,10 +6,10 @@ from typing import Any
 
 import jinja2
 
-from tokenway.chat_template import compile_template
 from tokenway.errors import ConfigError, invalid, quoted
-from tokenway.strict_json import JsonError, parse_json
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
+from tokenway_common.link.chat_template import compile_template
 from tokenway_router.text.reasoning import OPEN_TAG
 from tokenway_router.text.tool_calls import check_tools
 

@@ -1,9 +1,9 @@
 """All that a router knows of one model's text."""
 
-from tokenway.config.deployment import PromptFormat
 from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.deployment.model_config import PromptFormat
+from tokenway_common.link import worker_pb2 as link
 from tokenway_router.text.chat import ChatTemplates, check_chat
 from tokenway_router.text.prompt_format import render_prompt_format
 from tokenway_router.text.vocabulary import Vocabulary

@@ -1,8 +1,8 @@
 """Writing out a chat with ray-llm's `prompt_format`."""
 
-from tokenway.config.deployment import PromptFormat
 from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.deployment.model_config import PromptFormat
 from tokenway_router.text.chat import wants_generation_prompt
 
 

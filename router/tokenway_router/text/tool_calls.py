@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from tokenway.errors import invalid
-from tokenway.job_rules import JSON_LAYOUT
-from tokenway.strict_json import parse_json
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.reading.strict_json import parse_json
+from tokenway_common.link.job_rules import JSON_LAYOUT
 from tokenway_router.text.scanner import Scanner
 
 _OPEN_TAG, _CLOSE_TAG = "<tool_call>", "</tool_call>"

@@ -1,0 +1,1 @@
+"""`tokenway bench`: measuring a server or an engine."""

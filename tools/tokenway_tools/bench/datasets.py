@@ -12,8 +12,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from tokenway.config.files import read_json, read_text
 from tokenway.errors import ConfigError, printable, quoted
+from tokenway_common.config.reading.files import read_json, read_text
 
 _DATA_BYTES = 2**31
 # vLLM's rule for which ShareGPT conversations count.

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 import uvloop
 from tokenizers import Tokenizer
 
-from tokenway.config.sidecar import Layer, Setting, merge_layers
 from tokenway.errors import ServiceError
-from tokenway.lifecycle import first_of, termination_event
-from tokenway.logs import configure_logging
+from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers
+from tokenway_common.service.lifecycle import first_of, termination_event
+from tokenway_common.service.logs import configure_logging
 from tokenway_tools.bench import result_file
 from tokenway_tools.bench.datasets import Dataset
 from tokenway_tools.bench.display import figure

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tokenway.lifecycle import first_of
+from tokenway_common.service.lifecycle import first_of
 from tokenway_tools.bench.clients import Failure, Measurement
 from tokenway_tools.bench.statistics import percentile
 

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenway import machine
 from tokenway.errors import ConfigError, ServiceError, printable
+from tokenway_common.service import machine
 from tokenway_tools.bench.encoding import encode
 from tokenway_tools.redaction import redacted
 

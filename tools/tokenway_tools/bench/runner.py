@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tokenway.errors import ConfigError, TokenwayError
-from tokenway.job_rules import NEUTRAL_SAMPLING, check_job
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING, check_job
 from tokenway_worker.engine import Engine
 
 

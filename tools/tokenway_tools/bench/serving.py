@@ -13,7 +13,7 @@ import uvloop
 from tokenizers import Tokenizer
 
 from tokenway.errors import ConfigError, ServiceError
-from tokenway.lifecycle import termination_event
+from tokenway_common.service.lifecycle import termination_event
 from tokenway_tools.bench import result_file
 from tokenway_tools.bench.clients import BenchClient, Measurement, new_client
 from tokenway_tools.bench.datasets import Dataset, Prompt

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenway.config.files import as_object, read_json
 from tokenway.errors import ConfigError, printable, quoted
+from tokenway_common.config.reading.files import as_object, read_json
 from tokenway_tools.bench.result_file import FORMAT_VERSION
 
 _RESULT_BYTES = 2**30

@@ -1,0 +1,1 @@
+"""The `tokenway` command: its flags, and one module for each subcommand."""

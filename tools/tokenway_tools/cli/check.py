@@ -8,13 +8,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tokenway import machine
-from tokenway.config.deployment import ModelConfig
-from tokenway.config.deployment_files import LoadedDeployment, is_deployment, load_deployment
-from tokenway.config.files import read_json
-from tokenway.config.model_draft import LoadedModel
-from tokenway.config.sidecar import FLAGS, merge_layers, sidecar_layer
 from tokenway.errors import ConfigError, printable
+from tokenway_common.config.deployment.draft import LoadedModel
+from tokenway_common.config.deployment.loading import (
+    LoadedDeployment,
+    is_deployment,
+    load_deployment,
+)
+from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_common.config.engine.sidecar import FLAGS, merge_layers, sidecar_layer
+from tokenway_common.config.reading.files import read_json
+from tokenway_common.service import machine
 from tokenway_tools.cli.planning import (
     check_before_start,
     names_a_deployment,

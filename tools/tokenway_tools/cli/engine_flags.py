@@ -5,10 +5,10 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from tokenway.config.deployment import ENGINES
-from tokenway.config.engine_options import EngineOptions
-from tokenway.config.sidecar import FLAGS, Layer, Setting, read_sidecar
-from tokenway.strict_json import JsonError, parse_json
+from tokenway_common.config.deployment.model_config import ENGINES
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.config.engine.sidecar import FLAGS, Layer, Setting, read_sidecar
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
 from tokenway_tools.fleet.layers_file import read_layers
 
 _PREFIX = "option_"

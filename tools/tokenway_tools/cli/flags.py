@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenway.errors import ConfigError
-from tokenway.logs import LEVELS
-from tokenway.server_tls import ServerTls
 from tokenway.transport import ClientTls
+from tokenway_common.service.logs import LEVELS
+from tokenway_common.service.tls import ServerTls
 
 
 def number(

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tokenway.config.deployment import MAX_REPLICAS
 from tokenway.errors import ConfigError, ServiceError, TokenwayError, printable
+from tokenway_common.config.deployment.model_config import MAX_REPLICAS
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.bench_flags import add_bench_commands
 from tokenway_tools.cli.engine_flags import add_engine_flags

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from tokenway.config.deployment import ModelConfig
-from tokenway.config.deployment_files import SUFFIXES, LoadedDeployment
-from tokenway.config.model_draft import LoadedModel
-from tokenway.config.sidecar import Layer, Setting, merge_layers, resolve_options
-from tokenway.config.suggestions import describe
 from tokenway.errors import ConfigError, printable
+from tokenway_common.config.deployment.draft import LoadedModel
+from tokenway_common.config.deployment.loading import SUFFIXES, LoadedDeployment
+from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers, resolve_options
+from tokenway_common.config.reading.suggestions import describe
 from tokenway_router.tenants import Tenants
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers

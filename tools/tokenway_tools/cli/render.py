@@ -10,9 +10,9 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from tokenway.chat_template import read_template_option
-from tokenway.config.deployment_files import LoadedDeployment, load_deployment
 from tokenway.errors import ConfigError
+from tokenway_common.config.deployment.loading import LoadedDeployment, load_deployment
+from tokenway_common.link.chat_template import read_template_option
 from tokenway_tools.cli.planning import plan_models
 from tokenway_tools.fleet.kubernetes import policies, workloads
 from tokenway_tools.fleet.kubernetes.objects import Target

@@ -9,10 +9,10 @@ from typing import Any
 
 import uvloop
 
-from tokenway.config.deployment_files import LoadedDeployment, load_deployment
-from tokenway.lifecycle import termination_event
-from tokenway.logs import configure_logging
 from tokenway.v1 import fleet_pb2
+from tokenway_common.config.deployment.loading import LoadedDeployment, load_deployment
+from tokenway_common.service.lifecycle import termination_event
+from tokenway_common.service.logs import configure_logging
 from tokenway_router.app import RouterServer
 from tokenway_router.pool.discovery import dns_name
 from tokenway_router.settings import RouterSettings

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import structlog
 
 from tokenway import AsyncClient
-from tokenway.config.deployment_files import LoadedDeployment, Source, load_deployment
 from tokenway.errors import ConfigError
-from tokenway.lifecycle import first_of, termination_event
-from tokenway.logs import configure_logging
+from tokenway_common.config.deployment.loading import LoadedDeployment, Source, load_deployment
+from tokenway_common.service.lifecycle import first_of, termination_event
+from tokenway_common.service.logs import configure_logging
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.chat import print_answer
 from tokenway_tools.cli.planning import (

@@ -5,8 +5,8 @@ import gc
 
 import uvloop
 
-from tokenway.lifecycle import termination_event
-from tokenway.logs import configure_logging
+from tokenway_common.service.lifecycle import termination_event
+from tokenway_common.service.logs import configure_logging
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.cli.lifeline import die_with_supervisor

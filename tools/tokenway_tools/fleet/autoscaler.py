@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from tokenway.config.deployment import Autoscaling
+from tokenway_common.config.deployment.model_config import Autoscaling
 
 
 def wanted_replicas(settings: Autoscaling, replicas: int, ongoing: float) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from tokenway.config.sidecar import Layer, Setting
+from tokenway_common.config.engine.sidecar import Layer, Setting
 
 
 def write_layers(layers: list[Layer], path: Path) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import structlog
 
-from tokenway.config.sidecar import Setting
 from tokenway.errors import ConfigError, ServiceError
+from tokenway_common.config.engine.sidecar import Setting
 from tokenway_tools.fleet.autoscaler import Autoscaler
 from tokenway_tools.fleet.child import Child
 from tokenway_tools.fleet.hardware import Hardware, Share

@@ -11,8 +11,8 @@ from typing import Self
 
 import structlog
 
-from tokenway import machine
 from tokenway.errors import ConfigError, ServiceError
+from tokenway_common.service import machine
 from tokenway_tools.fleet.child import Child
 from tokenway_tools.fleet.hardware import Hardware
 from tokenway_tools.fleet.plan import ModelPlan, router_config

@@ -10,10 +10,16 @@ from typing import Any
 
 import pydantic
 
-from tokenway.config.engine_options import EngineOptions
-from tokenway.config.sidecar import Layer, Rename, Setting, merge_layers, resolve_options
-from tokenway.config.suggestions import describe, nearest
 from tokenway.errors import ConfigError, quoted
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.config.engine.sidecar import (
+    Layer,
+    Rename,
+    Setting,
+    merge_layers,
+    resolve_options,
+)
+from tokenway_common.config.reading.suggestions import describe, nearest
 
 # What the worker itself acts on, whichever engine runs the model.
 _SHARED = (

@@ -13,10 +13,10 @@ import structlog
 from grpc import StatusCode
 
 from tokenway.errors import TokenwayError, invalid, printable
-from tokenway.job_rules import GREEDY_BELOW, NEUTRAL_SAMPLING
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import GREEDY_BELOW, NEUTRAL_SAMPLING
 from tokenway_worker import checkpoint
 from tokenway_worker.adapters.arguments import Arguments
 from tokenway_worker.adapters.reaper import start_reaper

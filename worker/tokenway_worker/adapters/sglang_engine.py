@@ -16,12 +16,12 @@ import sglang
 from grpc import StatusCode
 from sglang.srt.server_args import ServerArgs
 
-from tokenway import limits
-from tokenway.config.peer_options import SGLANG_NAMES
-from tokenway.config.sidecar import Layer
 from tokenway.errors import ConfigError, ServiceError, TokenwayError, invalid
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.engine.peer_options import SGLANG_NAMES
+from tokenway_common.config.engine.sidecar import Layer
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
 from tokenway_worker.adapters import per_request
 from tokenway_worker.adapters.arguments import (
     MODEL_IN_SIDECAR,

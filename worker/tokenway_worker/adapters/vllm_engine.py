@@ -20,12 +20,12 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from tokenway import limits
-from tokenway.config.sidecar import Layer
 from tokenway.errors import ConfigError, ServiceError, TokenwayError, invalid
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.engine.sidecar import Layer
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
 from tokenway_worker.adapters import per_request
 from tokenway_worker.adapters.arguments import (
     MODEL_IN_SIDECAR,

@@ -1,0 +1,1 @@
+"""Tokenway's own engine, whose answers do not depend on the batch."""

@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import AsyncIterator
 
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
 from tokenway_worker.engine import Updates
 from tokenway_worker.grammar import GrammarCompiler
 from tokenway_worker.native.request import Request

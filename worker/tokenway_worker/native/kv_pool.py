@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from tokenway import machine
-from tokenway.config.engine_options import EngineOptions
 from tokenway.errors import ConfigError
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.service import machine
 from tokenway_worker.native.backends.interface import Backend
 from tokenway_worker.native.batch import Batch
 from tokenway_worker.native.model.transformer import Transformer

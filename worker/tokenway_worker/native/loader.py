@@ -14,11 +14,11 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from tokenway import machine
-from tokenway.config.engine_options import EngineOptions
-from tokenway.config.sidecar import ResolvedOptions
 from tokenway.errors import ConfigError, printable
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.config.engine.sidecar import ResolvedOptions
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.service import machine
 from tokenway_worker import checkpoint
 from tokenway_worker.grammar import GrammarCompiler
 from tokenway_worker.native.backends.interface import Backend, Layout

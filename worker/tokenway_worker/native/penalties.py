@@ -2,7 +2,7 @@
 
 from array import array
 
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
 
 
 class Penalties:

@@ -4,9 +4,9 @@ from collections.abc import Sequence as SequenceOf
 
 import numpy as np
 
-from tokenway.job_rules import GREEDY_BELOW
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import GREEDY_BELOW
 from tokenway_worker.grammar import Grammar
 from tokenway_worker.native.batch import Ints
 from tokenway_worker.native.penalties import Penalties

@@ -7,7 +7,7 @@ prefill, decode, cache hits and recovery from preemption are all one case.
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tokenway.block_hash import extend_block_hashes
+from tokenway_common.link.block_hash import extend_block_hashes
 from tokenway_worker.native.block_pool import BlockPool
 from tokenway_worker.native.sequence import Sequence
 from tokenway_worker.native.waiting_queue import WaitingQueue

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from tokenway.errors import ServiceError
-from tokenway.job_rules import NEUTRAL_SAMPLING
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_worker.native.backends import reference
 from tokenway_worker.native.backends.interface import Backend, Layout
 from tokenway_worker.native.batch import Batch

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from tokenway import limits
-from tokenway.config.fields import Integer, StrictModel, listed
-from tokenway.config.suggestions import describe, nearest
 from tokenway.errors import invalid, quoted
+from tokenway_common.config.reading.fields import Integer, StrictModel, listed
+from tokenway_common.config.reading.suggestions import describe, nearest
+from tokenway_common.link import limits
 
 MAX_CHOICES = 128
 Int32 = Annotated[Integer, Field(ge=-(2**31), lt=2**31)]

@@ -12,10 +12,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
-from tokenway import limits
 from tokenway.errors import TokenwayError, invalid, quoted, unavailable
-from tokenway.strict_json import JsonError, parse_json
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
+from tokenway_common.link import limits
 from tokenway_router.api.http import bodies, translation
 from tokenway_router.api.http.bodies import SomeBody
 from tokenway_router.api.http.choices import ChatChoice, Choice, CompletionChoice

@@ -4,11 +4,11 @@ import hashlib
 import json
 from typing import Any
 
-from tokenway import limits
 from tokenway.enum_names import TOOL_MODES
 from tokenway.errors import invalid
-from tokenway.job_rules import SAMPLING_SETTINGS
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.link import limits
+from tokenway_common.link.job_rules import SAMPLING_SETTINGS
 from tokenway_router.api.http import bodies
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from tokenway.config.sidecar import option_name
 from tokenway.errors import ConfigError
+from tokenway_common.config.engine.sidecar import option_name
 from tokenway_tools.fleet.kubernetes import objects
 from tokenway_tools.fleet.kubernetes.objects import Manifest, Target, literal
 from tokenway_tools.fleet.plan import ModelPlan, router_config

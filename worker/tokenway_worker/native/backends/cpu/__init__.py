@@ -1,0 +1,1 @@
+"""The CPU backend: kernels compiled by numba for the processor at hand."""

@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from tokenway.worker.v1 import worker_pb2 as tokenway_dot_worker_dot_v1_dot_worker__pb2
+from tokenway_common.link import worker_pb2 as tokenway__common_dot_link_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -18,7 +18,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + f' but the generated code in tokenway/worker/v1/worker_pb2_grpc.py depends on'
+        + f' but the generated code in tokenway_common/link/worker_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -37,13 +37,13 @@ class WorkerServiceStub(object):
         """
         self.Run = channel.stream_stream(
                 '/tokenway.worker.v1.WorkerService/Run',
-                request_serializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
-                response_deserializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.RunResponse.FromString,
+                request_serializer=tokenway__common_dot_link_dot_worker__pb2.RunRequest.SerializeToString,
+                response_deserializer=tokenway__common_dot_link_dot_worker__pb2.RunResponse.FromString,
                 _registered_method=True)
         self.DownloadAssets = channel.unary_stream(
                 '/tokenway.worker.v1.WorkerService/DownloadAssets',
-                request_serializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.DownloadAssetsRequest.SerializeToString,
-                response_deserializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.DownloadAssetsResponse.FromString,
+                request_serializer=tokenway__common_dot_link_dot_worker__pb2.DownloadAssetsRequest.SerializeToString,
+                response_deserializer=tokenway__common_dot_link_dot_worker__pb2.DownloadAssetsResponse.FromString,
                 _registered_method=True)
 
 
@@ -72,13 +72,13 @@ def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
-                    request_deserializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.RunRequest.FromString,
-                    response_serializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.RunResponse.SerializeToString,
+                    request_deserializer=tokenway__common_dot_link_dot_worker__pb2.RunRequest.FromString,
+                    response_serializer=tokenway__common_dot_link_dot_worker__pb2.RunResponse.SerializeToString,
             ),
             'DownloadAssets': grpc.unary_stream_rpc_method_handler(
                     servicer.DownloadAssets,
-                    request_deserializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.DownloadAssetsRequest.FromString,
-                    response_serializer=tokenway_dot_worker_dot_v1_dot_worker__pb2.DownloadAssetsResponse.SerializeToString,
+                    request_deserializer=tokenway__common_dot_link_dot_worker__pb2.DownloadAssetsRequest.FromString,
+                    response_serializer=tokenway__common_dot_link_dot_worker__pb2.DownloadAssetsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -107,8 +107,8 @@ class WorkerService(object):
             request_iterator,
             target,
             '/tokenway.worker.v1.WorkerService/Run',
-            tokenway_dot_worker_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
-            tokenway_dot_worker_dot_v1_dot_worker__pb2.RunResponse.FromString,
+            tokenway__common_dot_link_dot_worker__pb2.RunRequest.SerializeToString,
+            tokenway__common_dot_link_dot_worker__pb2.RunResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -134,8 +134,8 @@ class WorkerService(object):
             request,
             target,
             '/tokenway.worker.v1.WorkerService/DownloadAssets',
-            tokenway_dot_worker_dot_v1_dot_worker__pb2.DownloadAssetsRequest.SerializeToString,
-            tokenway_dot_worker_dot_v1_dot_worker__pb2.DownloadAssetsResponse.FromString,
+            tokenway__common_dot_link_dot_worker__pb2.DownloadAssetsRequest.SerializeToString,
+            tokenway__common_dot_link_dot_worker__pb2.DownloadAssetsResponse.FromString,
             options,
             channel_credentials,
             insecure,

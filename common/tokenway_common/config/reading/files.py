@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenway.errors import ConfigError, printable
-from tokenway.strict_json import JsonError, parse_json
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
 
 CONFIG_BYTES = 2**20
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.

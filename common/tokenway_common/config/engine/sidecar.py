@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tokenway.config import peer_options
-from tokenway.config.engine_options import EngineOptions, SamplingDefaults
-from tokenway.config.files import as_object, read_json
-from tokenway.config.suggestions import describe, nearest
 from tokenway.errors import ConfigError, printable, quoted
+from tokenway_common.config.engine import peer_options
+from tokenway_common.config.engine.options import EngineOptions, SamplingDefaults
+from tokenway_common.config.reading.files import as_object, read_json
+from tokenway_common.config.reading.suggestions import describe, nearest
 
 FLAGS = "command line"
 Rename = Callable[[str, Any], tuple[str, Any]]

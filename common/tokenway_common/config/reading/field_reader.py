@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from tokenway.config.document import Node
-from tokenway.config.model_draft import Draft
-from tokenway.config.suggestions import nearest
 from tokenway.errors import ConfigError
+from tokenway_common.config.deployment.draft import Draft
+from tokenway_common.config.reading.document import Node
+from tokenway_common.config.reading.suggestions import nearest
 
 Rule = str | Callable[[Node], object]
 """What to do with a field: a path in `ModelConfig` to copy it to, or a function."""

@@ -7,8 +7,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenway.errors import ServiceError
-from tokenway.server_tls import ServerTls
 from tokenway.transport import MESSAGE_OPTIONS, Options
+from tokenway_common.service.tls import ServerTls
 
 _SERVER_OPTIONS: Options = [
     *MESSAGE_OPTIONS,

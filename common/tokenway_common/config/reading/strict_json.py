@@ -5,8 +5,8 @@ import math
 import re
 from typing import Any, NoReturn
 
-from tokenway import limits
 from tokenway.errors import quoted
+from tokenway_common.link import limits
 
 _HINTS = (
     (r"//|/\*|#", "JSON has no comments"),

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tokenway.config.deployment import Autoscaling
-from tokenway.config.document import Node
-from tokenway.config.engine_options import SamplingDefaults
-from tokenway.config.field_reader import FieldReader, Rule
-from tokenway.config.model_draft import Draft
 from tokenway.errors import ConfigError, quoted
+from tokenway_common.config.deployment.draft import Draft
+from tokenway_common.config.deployment.model_config import Autoscaling
+from tokenway_common.config.engine.options import SamplingDefaults
+from tokenway_common.config.reading.document import Node
+from tokenway_common.config.reading.field_reader import FieldReader, Rule
 
 _CONTEXT_DEFAULT = 2048
 _RENAMED_SCALING = {

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenway import limits
 from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
-from tokenway.worker.v1 import worker_pb2 as link
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
 
 GREEDY_BELOW = 1e-5
 NEUTRAL_SAMPLING = pb.Sampling(

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from tokenway.config.deployment import ModelConfig
-from tokenway.config.document import KeyPath, Node
-from tokenway.config.engine_options import EngineOptions
-from tokenway.config.sidecar import Layer, Setting, merge_layers
-from tokenway.config.suggestions import describe, nearest
 from tokenway.errors import ConfigError
+from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers
+from tokenway_common.config.reading.document import KeyPath, Node
+from tokenway_common.config.reading.suggestions import describe, nearest
 
 
 @dataclass(frozen=True)

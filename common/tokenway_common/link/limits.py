@@ -1,6 +1,8 @@
 """The size limits of a request. The .proto files and docs/api.md state the same numbers."""
 
-MESSAGE_BYTES = 16 * 2**20
+from tokenway import transport
+
+MESSAGE_BYTES = transport.MESSAGE_BYTES
 INPUT_BYTES = 4 * 2**20
 CONSTRAINT_BYTES = 256 * 2**10
 REQUEST_ID_BYTES = 128

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tokenway.config.deployment import HttpOptions, ModelConfig
-from tokenway.config.document import Node, read_document
-from tokenway.config.field_reader import FieldReader, Rule
-from tokenway.config.model_draft import Draft, LoadedModel, explain
-from tokenway.config.ray_formats import RayModelReader
-from tokenway.config.sidecar import option_name, read_sidecar
 from tokenway.errors import ConfigError, printable, quoted
+from tokenway_common.config.deployment.draft import Draft, LoadedModel, explain
+from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
+from tokenway_common.config.engine.sidecar import option_name, read_sidecar
+from tokenway_common.config.ray.formats import RayModelReader
+from tokenway_common.config.reading.document import Node, read_document
+from tokenway_common.config.reading.field_reader import FieldReader, Rule
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | ModelConfig | Sequence["Source"]
 

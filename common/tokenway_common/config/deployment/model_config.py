@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenway import limits
-from tokenway.config.engine_options import SamplingDefaults
-from tokenway.config.fields import AnyCase, Count, Integer, StrictModel, Text
+from tokenway_common.config.engine.options import SamplingDefaults
+from tokenway_common.config.reading.fields import AnyCase, Count, Integer, StrictModel, Text
+from tokenway_common.link import limits
 
 ENGINES = ("native", "vllm", "sglang")
 MAX_REPLICAS = 1024

@@ -11,8 +11,8 @@ from jinja2 import nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenway.config.files import read_text
 from tokenway.errors import ConfigError, quoted
+from tokenway_common.config.reading.files import read_text
 
 
 class _GenerationTag(jinja2.ext.Extension):

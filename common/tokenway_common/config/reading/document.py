@@ -9,10 +9,10 @@ from typing import Any
 from ruamel.yaml import YAML, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from tokenway import limits
-from tokenway.config.files import read_text
 from tokenway.errors import ConfigError, printable, quoted
-from tokenway.strict_json import JsonError, parse_json
+from tokenway_common.config.reading.files import read_text
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
+from tokenway_common.link import limits
 
 YAML_BYTES = 256 * 2**10
 MAX_VALUES = 50_000

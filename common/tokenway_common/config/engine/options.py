@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenway import limits
-from tokenway.config.fields import AnyCase, Count, StrictModel, Text, Whole, listed
+from tokenway_common.config.reading.fields import AnyCase, Count, StrictModel, Text, Whole, listed
+from tokenway_common.link import limits
 
 
 class SamplingDefaults(StrictModel):

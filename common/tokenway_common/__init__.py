@@ -1,0 +1,1 @@
+"""What the router and the worker share. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Deployment files, which name the models behind one router."""

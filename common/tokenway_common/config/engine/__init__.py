@@ -1,0 +1,1 @@
+"""Engine options, from sidecars and flags."""

@@ -1,0 +1,1 @@
+"""Ray's deployment formats, read without Ray."""

@@ -1,0 +1,1 @@
+"""Reading JSON and YAML files, and explaining what is wrong with them."""
