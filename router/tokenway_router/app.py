@@ -11,7 +11,7 @@ from tokenway.errors import ServiceError
 from tokenway.transport import Options, is_local, join_address
 from tokenway.v1 import fleet_pb2_grpc, inference_pb2_grpc
 from tokenway_common.service.server import GrpcServer
-from tokenway_router.api import grpc_api
+from tokenway_router.api.grpc import services as grpc_api
 from tokenway_router.api.http.routes import build_application
 from tokenway_router.pool.discovery import Resolver, resolve_with_system
 from tokenway_router.router import Router

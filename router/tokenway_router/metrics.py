@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from tokenway.errors import TokenwayError
 from tokenway_common.service.metrics import LATENCY_BUCKETS
-from tokenway_router.catalog import Catalog
+from tokenway_router.models.catalog import Catalog
 from tokenway_router.pool.pool import Pool
 
 

@@ -12,17 +12,17 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link.job_rules import check_count, check_token_ids
 from tokenway_common.service.tracing import Tracing
-from tokenway_router.call import Call
-from tokenway_router.catalog import Catalog
-from tokenway_router.generation import Services
+from tokenway_router.access.quotas import Quotas
+from tokenway_router.access.tenants import ANONYMOUS, Tenant
 from tokenway_router.metrics import RouterMetrics
-from tokenway_router.placement import Placer
+from tokenway_router.models.catalog import Catalog
+from tokenway_router.placement.placement import Placer
 from tokenway_router.pool.discovery import Resolver, resolve_with_system
 from tokenway_router.pool.pool import Pool
-from tokenway_router.preparation import ServedModel, check_sizes
-from tokenway_router.quotas import Quotas
+from tokenway_router.requests.call import Call
+from tokenway_router.requests.generation import Services
+from tokenway_router.requests.preparation import ServedModel, check_sizes
 from tokenway_router.settings import TICK_SECONDS, RouterSettings
-from tokenway_router.tenants import ANONYMOUS, Tenant
 
 Reply = TypeVar("Reply")
 

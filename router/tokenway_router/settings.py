@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenway.transport import ClientTls
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.service.tls import ServerTls
-from tokenway_router.tenants import Tenants
+from tokenway_router.access.tenants import Tenants
 
 TICK_SECONDS = 0.25
 """Timeouts count ticks, not time, so a router that was itself paused blames nobody."""

@@ -15,7 +15,7 @@ from tokenway.transport import open_async_channel
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link import worker_pb2_grpc
-from tokenway_router.text.vocabulary import Vocabulary
+from tokenway_router.text.tokenizing.vocabulary import Vocabulary
 
 CHAT = [{"role": "user", "content": "the fox"}]
 

@@ -22,8 +22,8 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2
 from tokenway_common.service.tls import ServerTls
 from tokenway_router import app
+from tokenway_router.access.tenants import Tenants
 from tokenway_router.api.http.routes import build_application
-from tokenway_router.tenants import Tenants
 from tokenway_worker.admission import QueueLimits
 
 A, B = "key-of-tenant-a-0123", "key-of-tenant-b-0123"

@@ -12,7 +12,7 @@ from tokenway import TokenwayError
 from tokenway.probe import is_serving
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
-from tokenway_router.generation import Generation
+from tokenway_router.requests.generation import Generation
 from tokenway_worker.app import Worker, WorkerSettings
 
 

@@ -12,7 +12,7 @@ from tests.support.release import FIXTURES
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.loading import load_deployment
 from tokenway_common.config.engine.sidecar import read_sidecar, resolve_options
-from tokenway_router.tenants import Tenants
+from tokenway_router.access.tenants import Tenants
 from tokenway_tools.bench.stored_result import read_result
 
 READ_AS = json.loads((FIXTURES / "read-as.json").read_text())

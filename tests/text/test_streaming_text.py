@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from tests.support import checkpoints
 from tokenway_common.config.deployment.model_config import PromptFormat
 from tokenway_common.link import worker_pb2 as link
-from tokenway_router.text.detokenizer import new_detokenizer
+from tokenway_router.text.formats.reasoning import ReasoningParser
+from tokenway_router.text.formats.tool_calls import ToolCallParser
 from tokenway_router.text.model_text import ModelText
-from tokenway_router.text.reasoning import ReasoningParser
 from tokenway_router.text.scanner import Scanner
-from tokenway_router.text.tool_calls import ToolCallParser
-from tokenway_router.text.vocabulary import Vocabulary
+from tokenway_router.text.tokenizing.detokenizer import new_detokenizer
+from tokenway_router.text.tokenizing.vocabulary import Vocabulary
 
 TOKENIZERS = {
     "bytes": checkpoints.byte_level_tokenizer,

@@ -4,9 +4,9 @@ from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import PromptFormat
 from tokenway_common.link import worker_pb2 as link
-from tokenway_router.text.chat import ChatTemplates, check_chat
-from tokenway_router.text.prompt_format import render_prompt_format
-from tokenway_router.text.vocabulary import Vocabulary
+from tokenway_router.text.prompts.chat import ChatTemplates, check_chat
+from tokenway_router.text.prompts.prompt_format import render_prompt_format
+from tokenway_router.text.tokenizing.vocabulary import Vocabulary
 
 
 class ModelText:

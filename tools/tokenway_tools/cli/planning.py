@@ -13,7 +13,7 @@ from tokenway_common.config.deployment.loading import SUFFIXES, LoadedDeployment
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers, resolve_options
 from tokenway_common.config.reading.suggestions import describe
-from tokenway_router.tenants import Tenants
+from tokenway_router.access.tenants import Tenants
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.fleet.plan import ModelPlan

@@ -13,10 +13,10 @@ from tokenway.v1 import fleet_pb2
 from tokenway_common.config.deployment.loading import LoadedDeployment, load_deployment
 from tokenway_common.service.lifecycle import termination_event
 from tokenway_common.service.logs import configure_logging
+from tokenway_router.access.tenants import Tenants
 from tokenway_router.app import RouterServer
 from tokenway_router.pool.discovery import dns_name
 from tokenway_router.settings import RouterSettings
-from tokenway_router.tenants import Tenants
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.lifeline import die_with_supervisor
 from tokenway_tools.cli.open_files import raise_open_file_limit

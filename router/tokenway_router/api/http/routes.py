@@ -16,15 +16,15 @@ from tokenway.errors import TokenwayError, invalid, quoted, unavailable
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.reading.strict_json import JsonError, parse_json
 from tokenway_common.link import limits
-from tokenway_router.api.http import bodies, translation
-from tokenway_router.api.http.bodies import SomeBody
-from tokenway_router.api.http.choices import ChatChoice, Choice, CompletionChoice
-from tokenway_router.api.http.errors import error_response
-from tokenway_router.api.http.reply import Reply
-from tokenway_router.call import new_request_id
-from tokenway_router.generation import Generation
+from tokenway_router.access.tenants import Tenant
+from tokenway_router.api.openai import bodies, translation
+from tokenway_router.api.openai.bodies import SomeBody
+from tokenway_router.api.openai.choices import ChatChoice, Choice, CompletionChoice
+from tokenway_router.api.openai.errors import error_response
+from tokenway_router.api.openai.reply import Reply
+from tokenway_router.requests.call import new_request_id
+from tokenway_router.requests.generation import Generation
 from tokenway_router.router import Router
-from tokenway_router.tenants import Tenant
 
 Translated = TypeVar("Translated")
 

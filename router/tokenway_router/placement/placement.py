@@ -8,14 +8,14 @@ from grpc import StatusCode
 from tokenway.errors import TokenwayError, busy, unavailable
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
-from tokenway_router.catalog import Catalog, no_worker, other_weights
+from tokenway_router.models.catalog import Catalog, no_worker, other_weights
+from tokenway_router.placement.routing import Routing
 from tokenway_router.pool.connection import MAX_BACKOFF_SECONDS
 from tokenway_router.pool.pool import Pool
-from tokenway_router.pool.routing import Routing
 from tokenway_router.pool.worker_view import WorkerView
-from tokenway_router.preparation import Prepared
+from tokenway_router.requests.preparation import Prepared
+from tokenway_router.requests.transcript import Transcript
 from tokenway_router.settings import RouterSettings
-from tokenway_router.transcript import Transcript
 
 
 class Owner(Protocol):

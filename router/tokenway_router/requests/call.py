@@ -9,9 +9,9 @@ from grpc import StatusCode
 
 from tokenway.errors import TokenwayError
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_router.generation import Generation, Services
+from tokenway_router.access.tenants import Tenant
+from tokenway_router.requests.generation import Generation, Services
 from tokenway_router.settings import TICK_SECONDS, RouterSettings
-from tokenway_router.tenants import Tenant
 
 CANCELLED = TokenwayError(StatusCode.CANCELLED, "cancelled by the client")
 

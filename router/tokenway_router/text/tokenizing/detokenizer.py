@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import Protocol
 
-from tokenway_router.text.vocabulary import Vocabulary
+from tokenway_router.text.tokenizing.vocabulary import Vocabulary
 
 _LONGEST_UNFINISHED = 8
 

@@ -3,11 +3,11 @@
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_router.preparation import Prepared
-from tokenway_router.text.detokenizer import new_detokenizer
-from tokenway_router.text.reasoning import ReasoningParser
+from tokenway_router.requests.preparation import Prepared
+from tokenway_router.text.formats.reasoning import ReasoningParser
+from tokenway_router.text.formats.tool_calls import ToolCallParser
 from tokenway_router.text.scanner import Scanner
-from tokenway_router.text.tool_calls import ToolCallParser
+from tokenway_router.text.tokenizing.detokenizer import new_detokenizer
 
 Events = RepeatedCompositeFieldContainer[pb.GenerateResponse]
 _TOKENS_PER_DELTA = 256

@@ -12,7 +12,7 @@ from tokenway.errors import TokenwayError, invalid, printable, quoted, unavailab
 from tokenway.transport import PUSHBACK_KEY
 from tokenway.v1 import fleet_pb2, fleet_pb2_grpc, inference_pb2_grpc
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_router.call import CANCELLED, Call, new_request_id
+from tokenway_router.requests.call import CANCELLED, Call, new_request_id
 from tokenway_router.router import Router
 
 Context = grpc.aio.ServicerContext[Any, Any]

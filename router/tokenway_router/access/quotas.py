@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from tokenway.errors import busy
-from tokenway_router.tenants import Tenant
+from tokenway_router.access.tenants import Tenant
 
 _MAX_HELD_BYTES = 256 * 2**20
 

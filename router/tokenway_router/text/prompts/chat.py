@@ -10,8 +10,8 @@ from tokenway.errors import ConfigError, invalid, quoted
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.reading.strict_json import JsonError, parse_json
 from tokenway_common.link.chat_template import compile_template
-from tokenway_router.text.reasoning import OPEN_TAG
-from tokenway_router.text.tool_calls import check_tools
+from tokenway_router.text.formats.reasoning import OPEN_TAG
+from tokenway_router.text.formats.tool_calls import check_tools
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}

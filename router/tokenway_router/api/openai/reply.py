@@ -10,11 +10,11 @@ from aiohttp import web
 from tokenway.enum_names import finish_reason_name
 from tokenway.errors import TokenwayError
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_router.api.http.bodies import ChatBody, Generating, JsonObject
-from tokenway_router.api.http.choices import Choice
-from tokenway_router.api.http.errors import error_body
-from tokenway_router.call import Call
-from tokenway_router.generation import Generation
+from tokenway_router.api.openai.bodies import ChatBody, Generating, JsonObject
+from tokenway_router.api.openai.choices import Choice
+from tokenway_router.api.openai.errors import error_body
+from tokenway_router.requests.call import Call
+from tokenway_router.requests.generation import Generation
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",

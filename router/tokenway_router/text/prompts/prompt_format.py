@@ -3,7 +3,7 @@
 from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import PromptFormat
-from tokenway_router.text.chat import wants_generation_prompt
+from tokenway_router.text.prompts.chat import wants_generation_prompt
 
 
 def render_prompt_format(style: PromptFormat, chat: pb.Chat) -> str:

@@ -18,10 +18,10 @@ from tokenway_common.link.job_rules import (
     check_job,
     check_prompt_length,
 )
-from tokenway_router.tenants import Tenant
+from tokenway_router.access.tenants import Tenant
+from tokenway_router.text.formats.reasoning import OPEN_TAG
+from tokenway_router.text.formats.tool_calls import forcing_grammar
 from tokenway_router.text.model_text import ModelText
-from tokenway_router.text.reasoning import OPEN_TAG
-from tokenway_router.text.tool_calls import forcing_grammar
 
 _LAST_TEMPLATE_TIME = 2**36
 

@@ -9,7 +9,7 @@ from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link.job_rules import SAMPLING_SETTINGS
-from tokenway_router.api.http import bodies
+from tokenway_router.api.openai import bodies
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from grpc import StatusCode
 
 from tokenway.errors import TokenwayError, printable
-from tokenway_router.api.http.bodies import ChatBody, CompletionBody, JsonObject
+from tokenway_router.api.openai.bodies import ChatBody, CompletionBody, JsonObject
 
 _KINDS = {
     StatusCode.INVALID_ARGUMENT: (400, "invalid_request_error", None),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_router.api.http.bodies import CompletionBody, JsonObject
-from tokenway_router.generation import Generation
+from tokenway_router.api.openai.bodies import CompletionBody, JsonObject
+from tokenway_router.requests.generation import Generation
 
 
 class Choice(Protocol):

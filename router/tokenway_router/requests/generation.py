@@ -16,20 +16,20 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.service.tracing import Tracing
-from tokenway_router.catalog import Catalog
+from tokenway_router.access.quotas import Quotas
+from tokenway_router.access.tenants import Tenant
 from tokenway_router.metrics import RouterMetrics
-from tokenway_router.placement import Placement, Placer
+from tokenway_router.models.catalog import Catalog
+from tokenway_router.placement.placement import Placement, Placer
 from tokenway_router.pool.worker_view import WorkerView
-from tokenway_router.preparation import (
+from tokenway_router.requests.preparation import (
     Prepared,
     ServedModel,
     check_sizes,
     prepare,
     read_resume_state,
 )
-from tokenway_router.quotas import Quotas
-from tokenway_router.tenants import Tenant
-from tokenway_router.transcript import Events, Transcript
+from tokenway_router.requests.transcript import Events, Transcript
 
 log = structlog.get_logger()
 

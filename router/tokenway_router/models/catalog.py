@@ -12,7 +12,7 @@ from tokenway.errors import TokenwayError, invalid, quoted, unavailable
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_router.pool.pool import Pool
-from tokenway_router.preparation import ServedModel
+from tokenway_router.requests.preparation import ServedModel
 from tokenway_router.settings import RouterSettings
 
 Found = TypeVar("Found")

@@ -1,0 +1,1 @@
+"""Choosing a worker for a request, and another when that one is lost."""

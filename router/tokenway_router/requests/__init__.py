@@ -1,0 +1,1 @@
+"""A request's life in the router, from its arrival to its last event."""

@@ -1,0 +1,1 @@
+"""Writing out a conversation as a prompt."""
