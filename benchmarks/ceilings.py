@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tokenway_worker.native.model.architecture import Architecture
+from tokenway_worker.native.models.architecture import Architecture
 
 
 @dataclass(frozen=True)

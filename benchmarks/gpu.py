@@ -26,7 +26,7 @@ from benchmarks.ceilings import Ceilings
 from tokenway_common.config.engine.sidecar import layer_of, resolve_options
 from tokenway_tools.bench.runner import Runner
 from tokenway_tools.tables import print_table
-from tokenway_worker.native.model.architecture import read_architecture
+from tokenway_worker.native.models.architecture import read_architecture
 
 _ROOT = Path(__file__).parent.parent
 _KEYS = (
@@ -95,7 +95,7 @@ def _step_seconds(generate: Callable[[int, int], object], plan: Plan) -> list[fl
 
 
 def _tokenway(folder: Path, plan: Plan, invariant: bool) -> list[float]:
-    from tokenway_worker.native.loader import load_engine
+    from tokenway_worker.native.startup.loader import load_engine
 
     most = max(plan.batches)
     options = {

@@ -13,11 +13,11 @@ from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.service.lifecycle import termination_event
 from tokenway_common.service.logs import configure_logging
-from tokenway_worker import checkpoint
-from tokenway_worker.admission import QueueLimits
-from tokenway_worker.app import Worker, WorkerSettings
-from tokenway_worker.engine import Engine, Updates
-from tokenway_worker.text_assets import load_text_assets
+from tokenway_worker.checkpoint import files as checkpoint
+from tokenway_worker.checkpoint.text_assets import load_text_assets
+from tokenway_worker.engines.interface import Engine, Updates
+from tokenway_worker.service.admission import QueueLimits
+from tokenway_worker.service.app import Worker, WorkerSettings
 
 
 class PacedEngine:

@@ -21,8 +21,8 @@ from tokenway_common.service import machine
 from tokenway_tools.bench import plots
 from tokenway_tools.bench.result_file import describe_machine
 from tokenway_tools.tables import print_table
-from tokenway_worker import checkpoint
-from tokenway_worker.native.model.architecture import read_architecture
+from tokenway_worker.checkpoint import files as checkpoint
+from tokenway_worker.native.models.architecture import read_architecture
 
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 _POOL_BYTES = 10**9  # The default KV pool is the only mapping this large.

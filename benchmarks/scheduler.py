@@ -13,13 +13,13 @@ from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_tools.tables import print_table
 from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.batch import Ints
-from tokenway_worker.native.block_pool import BlockPool
-from tokenway_worker.native.model.architecture import Architecture, Rope
-from tokenway_worker.native.request import Request
-from tokenway_worker.native.sampling import SampleBatch, Sampled
-from tokenway_worker.native.scheduler import Scheduler, SchedulerLimits
-from tokenway_worker.native.stepper import Stepper
+from tokenway_worker.native.models.architecture import Architecture, Rope
+from tokenway_worker.native.runner.batch import Ints
+from tokenway_worker.native.runner.stepper import Stepper
+from tokenway_worker.native.sampling.interface import SampleBatch, Sampled
+from tokenway_worker.native.sampling.request import Request
+from tokenway_worker.native.scheduling.block_pool import BlockPool
+from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimits
 
 
 class _NoBackend:

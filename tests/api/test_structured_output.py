@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import checkpoints, engines
 from tokenway import AsyncClient, TokenwayError
-from tokenway_worker.grammar import GrammarCompiler
+from tokenway_worker.native.sampling.grammar import GrammarCompiler
 
 
 def record(**properties):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import checkpoints
 from tests.support.stepping import INTERPRETED, Driver, job, last_logits, load_backend, random_ids
-from tokenway_worker import checkpoint
+from tokenway_worker.checkpoint import files as checkpoint
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

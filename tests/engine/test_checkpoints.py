@@ -17,7 +17,7 @@ from tokenway import ConfigError, TokenwayError
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_router.text.model_text import ModelText
-from tokenway_worker.text_assets import load_text_assets
+from tokenway_worker.checkpoint.text_assets import load_text_assets
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 

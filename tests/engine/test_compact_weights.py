@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from tokenway_worker.native.backends.cpu import target
-from tokenway_worker.native.backends.cpu.backend import CpuBackend
+from tokenway_worker.native.backends.cpu.runtime.backend import CpuBackend
+from tokenway_worker.native.backends.cpu.simd import target
 from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.batch import Batch
-from tokenway_worker.native.model.architecture import Architecture, Rope
-from tokenway_worker.native.sequence import Sequence
+from tokenway_worker.native.models.architecture import Architecture, Rope
+from tokenway_worker.native.runner.batch import Batch
+from tokenway_worker.native.scheduling.sequence import Sequence
 
 COLUMNS, DEPTH = 300, 256
 SHAPE = Architecture(COLUMNS, DEPTH, 32, 1, 1, 1, 16, 0.0, Rope(1e4), 512)

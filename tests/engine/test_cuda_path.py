@@ -14,9 +14,9 @@ from tokenway.errors import ServiceError
 from tokenway_worker.native.backends.cuda import step_inputs
 from tokenway_worker.native.backends.cuda.graphs import bucket_sizes
 from tokenway_worker.native.backends.reference import ReferenceBackend
-from tokenway_worker.native.batch import Batch
-from tokenway_worker.native.self_check import check_kernels
-from tokenway_worker.native.sequence import Sequence
+from tokenway_worker.native.runner.batch import Batch
+from tokenway_worker.native.scheduling.sequence import Sequence
+from tokenway_worker.native.startup.self_check import check_kernels
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):

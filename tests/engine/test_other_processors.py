@@ -9,11 +9,11 @@ from tests.support.programs import ROOT, run
 
 CHECK = """
 import sys, torch
-from tokenway_worker.native.backends.cpu import target
-from tokenway_worker.native.backends.cpu.backend import CpuBackend
+from tokenway_worker.native.backends.cpu.simd import target
+from tokenway_worker.native.backends.cpu.runtime.backend import CpuBackend
 from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.model.architecture import Architecture, Rope
-from tokenway_worker.native.self_check import check_kernels
+from tokenway_worker.native.models.architecture import Architecture, Rope
+from tokenway_worker.native.startup.self_check import check_kernels
 shape = Architecture(500, 64, 96, 1, 6, 2, 40, 1e-5, Rope(1e4), 512, qk_norm=True)
 layout = Layout(shape, getattr(torch, sys.argv[1]), 16, 128, 128, 4)
 check_kernels(lambda layout: CpuBackend(layout, 2), layout, "cpu")

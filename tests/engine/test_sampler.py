@@ -6,8 +6,8 @@ from scipy import stats
 
 from tests.support.checkpoints import END, VOCAB_SIZE
 from tests.support.stepping import Driver, job, load_backend, random_ids
-from tokenway_worker.native.request import Request, sample_batch
-from tokenway_worker.native.sampling import NOT_FINITE
+from tokenway_worker.native.sampling.interface import NOT_FINITE
+from tokenway_worker.native.sampling.request import Request, sample_batch
 
 PROMPT = list(range(0, 120, 2))
 LOGITS = 2 * torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(1))

@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenway_worker.native.block_pool import BlockPool
-from tokenway_worker.native.scheduler import Scheduler, SchedulerLimits
-from tokenway_worker.native.sequence import Sequence
+from tokenway_worker.native.scheduling.block_pool import BlockPool
+from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimits
+from tokenway_worker.native.scheduling.sequence import Sequence
 
 
 def scheduler(blocks=100, sequences=8, tokens=64, **limits):

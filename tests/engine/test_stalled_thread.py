@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.support.stepping import last_logits, load_backend, random_ids
-from tokenway_worker.native.backends.cpu import records, threads, work_sharing
-from tokenway_worker.native.backends.cpu.target import TILE_ROWS
+from tokenway_worker.native.backends.cpu.kernels import records, work_sharing
+from tokenway_worker.native.backends.cpu.runtime import threads
+from tokenway_worker.native.backends.cpu.simd.target import TILE_ROWS
 
 
 @pytest.mark.parametrize("kind", ["NORM", "ADD_LINEAR", "GATED_LINEAR", "ATTEND"])

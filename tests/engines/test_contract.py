@@ -279,7 +279,7 @@ SGLANG_SAMPLING = """
 from sglang.srt.sampling.sampling_params import SamplingParams
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_common.link.worker_pb2 import Job
-from tokenway_worker.adapters.sglang_engine import sampling_parameters
+from tokenway_worker.engines.external.sglang_engine import sampling_parameters
 
 lengths = {"max_tokens": 5, "min_tokens": 1, "stop_token_ids": [2]}
 for kind in (None, {"regex": "a"}, {"json_schema": "{}"}, {"choice": {"options": ["a.", "b"]}}):

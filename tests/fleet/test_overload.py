@@ -8,7 +8,7 @@ from tests.support.fleet import is_at_baseline, until
 from tokenway import TokenwayError
 from tokenway.probe import is_serving
 from tokenway_common.config.deployment.model_config import ModelConfig
-from tokenway_worker.admission import QueueLimits
+from tokenway_worker.service.admission import QueueLimits
 
 
 async def flood(client, count, prompt="a", **options):

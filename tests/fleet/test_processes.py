@@ -134,7 +134,7 @@ def test_a_dead_engine_ends_its_process_and_ready_means_compiled(processes, tiny
         import sys
         from numba.core import event
         from tokenway_tools.cli.main import main
-        from tokenway_worker.native.stepper import Stepper
+        from tokenway_worker.native.runner.stepper import Stepper
 
         class Listener(event.Listener):
             def on_start(self, _): print("compiling", file=sys.stderr)

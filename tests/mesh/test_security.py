@@ -24,7 +24,7 @@ from tokenway_common.service.tls import ServerTls
 from tokenway_router import app
 from tokenway_router.access.tenants import Tenants
 from tokenway_router.api.http.routes import build_application
-from tokenway_worker.admission import QueueLimits
+from tokenway_worker.service.admission import QueueLimits
 
 A, B = "key-of-tenant-a-0123", "key-of-tenant-b-0123"
 

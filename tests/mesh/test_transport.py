@@ -13,7 +13,7 @@ from tokenway.probe import is_serving
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
 from tokenway_router.requests.generation import Generation
-from tokenway_worker.app import Worker, WorkerSettings
+from tokenway_worker.service.app import Worker, WorkerSettings
 
 
 async def test_a_second_server_on_a_port_is_refused(fleet):

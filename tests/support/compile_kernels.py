@@ -50,13 +50,13 @@ def main():
     launch.launch, launch.is_interpreted = compile_instead, lambda: True
     from tokenway_worker.native.backends.cuda.backend import CudaBackend
     from tokenway_worker.native.backends.interface import Layout
-    from tokenway_worker.native.batch import Batch
-    from tokenway_worker.native.model.architecture import Architecture, Rope
-    from tokenway_worker.native.model.transformer import Transformer
-    from tokenway_worker.native.model.weights import RandomWeights
-    from tokenway_worker.native.request import sample_batch
-    from tokenway_worker.native.self_check import varied_requests
-    from tokenway_worker.native.sequence import Sequence
+    from tokenway_worker.native.models.architecture import Architecture, Rope
+    from tokenway_worker.native.models.decoder import Transformer
+    from tokenway_worker.native.runner.batch import Batch
+    from tokenway_worker.native.sampling.request import sample_batch
+    from tokenway_worker.native.scheduling.sequence import Sequence
+    from tokenway_worker.native.startup.self_check import varied_requests
+    from tokenway_worker.native.weights.sources import RandomWeights
 
     class Unwritten(RandomWeights):
         def take(self, name, *shape):

@@ -6,7 +6,7 @@ from tests.support import checkpoints
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.engine.sidecar import layer_of, resolve_options
 from tokenway_common.link import worker_pb2 as link
-from tokenway_worker.engine import Updates
+from tokenway_worker.engines.interface import Updates
 
 WORDS = (
     checkpoints.byte_level_tokenizer().encode("the quick brown fox jumps over the lazy dog ").ids
@@ -14,7 +14,7 @@ WORDS = (
 
 
 def native(folder, **options):
-    from tokenway_worker.native.loader import load_engine
+    from tokenway_worker.native.startup.loader import load_engine
 
     options = {
         "served_model_name": "tiny",

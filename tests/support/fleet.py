@@ -9,7 +9,7 @@ from tokenway.v1 import inference_pb2_grpc
 from tokenway_router.app import RouterServer
 from tokenway_router.pool.discovery import resolve_with_system
 from tokenway_router.settings import RouterSettings
-from tokenway_worker.app import Worker, WorkerSettings
+from tokenway_worker.service.app import Worker, WorkerSettings
 
 
 async def until(condition, seconds=30):

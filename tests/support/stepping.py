@@ -12,18 +12,18 @@ from tests.support.checkpoints import VOCAB_SIZE
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
-from tokenway_worker.checkpoint import read_model_config
+from tokenway_worker.checkpoint.files import read_model_config
 from tokenway_worker.native.backends.interface import Layout
 from tokenway_worker.native.backends.reference import ReferenceBackend
-from tokenway_worker.native.batch import Batch
-from tokenway_worker.native.block_pool import BlockPool
-from tokenway_worker.native.model.architecture import read_architecture
-from tokenway_worker.native.model.transformer import Transformer
-from tokenway_worker.native.model.weights import SafetensorsWeights
-from tokenway_worker.native.request import Request
-from tokenway_worker.native.scheduler import Scheduler, SchedulerLimits
-from tokenway_worker.native.sequence import Sequence
-from tokenway_worker.native.stepper import Stepper
+from tokenway_worker.native.models.architecture import read_architecture
+from tokenway_worker.native.models.decoder import Transformer
+from tokenway_worker.native.runner.batch import Batch
+from tokenway_worker.native.runner.stepper import Stepper
+from tokenway_worker.native.sampling.request import Request
+from tokenway_worker.native.scheduling.block_pool import BlockPool
+from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimits
+from tokenway_worker.native.scheduling.sequence import Sequence
+from tokenway_worker.native.weights.sources import SafetensorsWeights
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter is slow, so it gets short splits, and its bfloat16 products are wrong.
@@ -36,7 +36,7 @@ def load_backend(folder, kernels, dtype="float32", *, threads=1, blocks=256, cud
     architecture = read_architecture(read_model_config(folder, {}))
     layout = Layout(architecture, getattr(torch, dtype), **sizes)
     if kernels == "cpu":
-        from tokenway_worker.native.backends.cpu.backend import CpuBackend
+        from tokenway_worker.native.backends.cpu.runtime.backend import CpuBackend
 
         backend = CpuBackend(layout, threads)
     elif kernels == "cuda":

@@ -23,7 +23,7 @@ from tokenway_tools.bench.summary import Result
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.redaction import redacted
 from tokenway_tools.tables import print_table
-from tokenway_worker.engines import check_native_options, engine_loader
+from tokenway_worker.engines.registry import check_native_options, engine_loader
 
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
 

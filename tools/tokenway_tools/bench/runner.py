@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tokenway.errors import ConfigError, TokenwayError
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING, check_job
-from tokenway_worker.engine import Engine
+from tokenway_worker.engines.interface import Engine
 
 
 class Runner:

@@ -23,8 +23,8 @@ from tokenway_tools.bench.progress import progress_bar
 from tokenway_tools.bench.summary import Result, summarize
 from tokenway_tools.cli.open_files import raise_open_file_limit
 from tokenway_tools.redaction import redacted
-from tokenway_worker import checkpoint
-from tokenway_worker.text_assets import read_tokenizer
+from tokenway_worker.checkpoint import files as checkpoint
+from tokenway_worker.checkpoint.text_assets import read_tokenizer
 
 _DATABASE_METRICS = [
     f"{kind}_{name}_ms"

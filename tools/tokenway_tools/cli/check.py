@@ -29,7 +29,7 @@ from tokenway_tools.fleet.layers_file import write_layers
 from tokenway_tools.fleet.plan import ModelPlan
 from tokenway_tools.redaction import HIDDEN, redacted
 from tokenway_tools.tables import print_table
-from tokenway_worker.engines import check_adapter_arguments, check_native_options
+from tokenway_worker.engines.registry import check_adapter_arguments, check_native_options
 
 _HEADERS = ("Option", "Value", "Origin", "Note")
 

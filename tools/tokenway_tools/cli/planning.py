@@ -17,7 +17,7 @@ from tokenway_router.access.tenants import Tenants
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.fleet.plan import ModelPlan
-from tokenway_worker.engines import check_native_options
+from tokenway_worker.engines.registry import check_native_options
 
 
 def names_a_deployment(source: str) -> bool:

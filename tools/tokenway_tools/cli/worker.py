@@ -10,10 +10,10 @@ from tokenway_common.service.logs import configure_logging
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.cli.lifeline import die_with_supervisor
-from tokenway_worker.admission import QueueLimits
-from tokenway_worker.app import Worker, WorkerSettings
-from tokenway_worker.engine import Engine
-from tokenway_worker.engines import engine_loader
+from tokenway_worker.engines.interface import Engine
+from tokenway_worker.engines.registry import engine_loader
+from tokenway_worker.service.admission import QueueLimits
+from tokenway_worker.service.app import Worker, WorkerSettings
 
 
 def run(args: argparse.Namespace) -> None:

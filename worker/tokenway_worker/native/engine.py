@@ -6,10 +6,10 @@ import threading
 from collections.abc import AsyncIterator
 
 from tokenway_common.link import worker_pb2 as link
-from tokenway_worker.engine import Updates
-from tokenway_worker.grammar import GrammarCompiler
-from tokenway_worker.native.request import Request
-from tokenway_worker.native.stepper import Stepper
+from tokenway_worker.engines.interface import Updates
+from tokenway_worker.native.runner.stepper import Stepper
+from tokenway_worker.native.sampling.grammar import GrammarCompiler
+from tokenway_worker.native.sampling.request import Request
 
 _Command = Request | int | None
 """Start this request, cancel this id, or stop."""

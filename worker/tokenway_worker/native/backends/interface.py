@@ -6,10 +6,10 @@ from typing import Protocol
 
 import torch
 
-from tokenway_worker.native.batch import Batch, Ints
-from tokenway_worker.native.model.architecture import Architecture
-from tokenway_worker.native.model.transformer import Operations, Transformer
-from tokenway_worker.native.sampling import SampleBatch, Sampled
+from tokenway_worker.native.models.architecture import Architecture
+from tokenway_worker.native.models.decoder import Operations, Transformer
+from tokenway_worker.native.runner.batch import Batch, Ints
+from tokenway_worker.native.sampling.interface import SampleBatch, Sampled
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from tokenway_worker.native.backends.interface import Layout
 from tokenway_worker.native.backends.tensor_weights import Matrix, TensorWeights
-from tokenway_worker.native.batch import Batch, Ints
-from tokenway_worker.native.model.rope import rope_table
-from tokenway_worker.native.model.transformer import Transformer
-from tokenway_worker.native.sampling import MIX_ROUNDS, NOT_FINITE, SampleBatch, Sampled
+from tokenway_worker.native.models.decoder import Transformer
+from tokenway_worker.native.models.rope import rope_table
+from tokenway_worker.native.runner.batch import Batch, Ints
+from tokenway_worker.native.sampling.interface import MIX_ROUNDS, NOT_FINITE, SampleBatch, Sampled
 
 
 class ReferenceBackend(TensorWeights):

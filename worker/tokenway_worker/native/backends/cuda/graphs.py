@@ -12,7 +12,7 @@ from tokenway_worker.native.backends.cuda import step_inputs
 from tokenway_worker.native.backends.cuda.launch import device_name, is_interpreted, to_device
 from tokenway_worker.native.backends.cuda.step_inputs import StepInputs
 from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.batch import Batch
+from tokenway_worker.native.runner.batch import Batch
 
 _LARGEST_BUCKET = 512
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenway_worker.native import sampling
 from tokenway_worker.native.backends.cuda.launch import launch, to_device
-from tokenway_worker.native.sampling import MIX_ROUNDS, SampleBatch
+from tokenway_worker.native.sampling import interface as sampling
+from tokenway_worker.native.sampling.interface import MIX_ROUNDS, SampleBatch
 
 _CHUNK = 8192
 _ROW_WORDS = tl.constexpr(sampling.ROW.itemsize // 4)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tokenway_worker.native.batch import Batch, Ints
+from tokenway_worker.native.runner.batch import Batch, Ints
 
 
 class StepInputs(NamedTuple):

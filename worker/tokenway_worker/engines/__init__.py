@@ -1,0 +1,1 @@
+"""What a worker needs from an engine, and the choice of one."""

@@ -1,0 +1,1 @@
+"""The Python side of the CPU backend: memory, threads and the step's table."""

@@ -1,0 +1,1 @@
+"""Vectors, tiles and atomics, as LLVM intrinsics for the kernels."""

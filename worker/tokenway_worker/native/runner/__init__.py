@@ -1,0 +1,1 @@
+"""Launching a planned step on a backend, and committing its result."""

@@ -1,0 +1,1 @@
+"""Choosing each request's next token from its logits."""

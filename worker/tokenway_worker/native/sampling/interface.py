@@ -1,0 +1,72 @@
+"""What a backend's stateless sampler takes and returns.
+
+Every backend applies, to each row of logits: the edits, the mask, temperature, top-k, top-p and
+min-p. It then takes the token whose weight divided by exponential noise is greatest, which is the
+Gumbel-max trick without its outer logarithm. The noise is a hash of the row's key and the token
+id, ties go to the lowest id, and temperature 0 takes the greatest logit.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenway_worker.native.runner.batch import Ints
+
+Floats = NDArray[np.float32]
+
+ROW = np.dtype(
+    [
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int32),  # 0 keeps all.
+        ("logprobs", np.int32),  # How many alternatives to report; -1 for no logprobs at all.
+        ("forced", np.int32),  # A token to score instead of sampling one, or -1.
+        ("mask", np.int32),  # The row of `masks` that applies, or -1.
+        ("edit_start", np.int32),
+        ("edit_end", np.int32),
+        ("key_low", np.uint32),
+        ("key_high", np.uint32),
+    ]
+)
+NOT_FINITE = -1
+"""In place of a token whose row held a NaN or an infinity."""
+
+# The noise hash is mix(mix(token ^ key_low) + key_high), where mix is MurmurHash3's finalizer:
+# an xor-shift and a multiplication for each pair here, and then an xor-shift by 16.
+MIX_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))
+
+
+@dataclass(frozen=True, slots=True)
+class SampleBatch:
+    rows: NDArray[np.void]
+    edit_ids: Ints
+    """A positive logit is divided by its edit's scale and any other multiplied; then the offset."""
+    edit_scales: Floats
+    edit_offsets: Floats
+    masks: Ints
+    """One bit for each token, lowest first. A token with a clear bit cannot be chosen."""
+
+    @property
+    def logprob_width(self) -> int:
+        return int(self.rows["logprobs"].max()) + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    tokens: Ints
+    logprobs: Floats
+    """Column 0 is the chosen token's, and the alternatives follow. From the raw logits."""
+    logprob_ids: Ints
+
+
+def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return _scramble(_scramble(seeds) + (positions + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
+
+
+def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

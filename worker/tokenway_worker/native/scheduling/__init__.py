@@ -1,0 +1,1 @@
+"""Deciding which tokens each step computes, and who holds which KV block."""
