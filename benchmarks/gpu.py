@@ -24,7 +24,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.ceilings import Ceilings
 from tokenway_common.config.engine.sidecar import layer_of, resolve_options
-from tokenway_tools.bench.runner import Runner
+from tokenway_tools.bench.load.runner import Runner
 from tokenway_tools.tables import print_table
 from tokenway_worker.native.models.architecture import read_architecture
 

@@ -18,8 +18,8 @@ from benchmarks.ceilings import Ceilings
 from benchmarks.processes import Process, Processes, free_port
 from benchmarks.workloads import SMALL, WARM_UP, WORKLOADS, bench
 from tokenway_common.service import machine
-from tokenway_tools.bench import plots
-from tokenway_tools.bench.result_file import describe_machine
+from tokenway_tools.bench.results import plots
+from tokenway_tools.bench.results.result_file import describe_machine
 from tokenway_tools.tables import print_table
 from tokenway_worker.checkpoint import files as checkpoint
 from tokenway_worker.native.models.architecture import read_architecture

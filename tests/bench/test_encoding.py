@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenway.errors import ServiceError
-from tokenway_tools.bench import result_file
-from tokenway_tools.bench.encoding import encode
+from tokenway_tools.bench.results import result_file
+from tokenway_tools.bench.results.encoding import encode
 
 
 class Mode(enum.IntEnum):

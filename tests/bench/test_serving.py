@@ -13,9 +13,9 @@ from tests.bench.test_encoding import strictly
 from tests.support import engines
 from tests.support.fleet import until
 from tests.support.programs import in_process
-from tokenway_tools.bench.clients import Measurement
-from tokenway_tools.bench.load import Run, Shape, arrival_times, offer
-from tokenway_tools.bench.summary import summarize
+from tokenway_tools.bench.load.clients import Measurement
+from tokenway_tools.bench.load.offering import Run, Shape, arrival_times, offer
+from tokenway_tools.bench.results.summary import summarize
 from tokenway_tools.cli.main import build_parser
 from tokenway_tools.cli.open_files import raise_open_file_limit
 

@@ -10,9 +10,9 @@ from benchmarks.processes import free_port, wait_for
 from tests.support.programs import ROOT
 from tokenway import AsyncClient, Client, ConfigError
 from tokenway_tools import Autoscaling, ModelConfig, Resources
-from tokenway_tools.fleet.autoscaler import Autoscaler, wanted_replicas
-from tokenway_tools.fleet.hardware import Hardware
-from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_tools.supervisor.autoscaler import Autoscaler, wanted_replicas
+from tokenway_tools.supervisor.hardware import Hardware
+from tokenway_tools.supervisor.plan import ModelPlan
 
 
 @pytest.mark.parametrize(

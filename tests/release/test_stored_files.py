@@ -13,7 +13,7 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.loading import load_deployment
 from tokenway_common.config.engine.sidecar import read_sidecar, resolve_options
 from tokenway_router.access.tenants import Tenants
-from tokenway_tools.bench.stored_result import read_result
+from tokenway_tools.bench.results.stored_result import read_result
 
 READ_AS = json.loads((FIXTURES / "read-as.json").read_text())
 

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Iterator, Sequence
 
 from tokenway.errors import ConfigError, ServiceError
-from tokenway_tools.bench import result_file
-from tokenway_tools.bench.html_report import ratio_text, render_report
-from tokenway_tools.bench.stored_result import StoredResult, higher_is_better, read_result
+from tokenway_tools.bench.results import result_file
+from tokenway_tools.bench.results.html_report import ratio_text, render_report
+from tokenway_tools.bench.results.stored_result import StoredResult, higher_is_better, read_result
 from tokenway_tools.tables import print_table
 
 _WORKLOAD = ("model_id", "num_prompts", "request_rate", "max_concurrency", "num_requests")

@@ -14,13 +14,13 @@ from tokenizers import Tokenizer
 
 from tokenway.errors import ConfigError, ServiceError
 from tokenway_common.service.lifecycle import termination_event
-from tokenway_tools.bench import result_file
-from tokenway_tools.bench.clients import BenchClient, Measurement, new_client
-from tokenway_tools.bench.datasets import Dataset, Prompt
-from tokenway_tools.bench.display import print_serving
-from tokenway_tools.bench.load import Run, Shape, arrival_times, offer
-from tokenway_tools.bench.progress import progress_bar
-from tokenway_tools.bench.summary import Result, summarize
+from tokenway_tools.bench.load.clients import BenchClient, Measurement, new_client
+from tokenway_tools.bench.load.datasets import Dataset, Prompt
+from tokenway_tools.bench.load.offering import Run, Shape, arrival_times, offer
+from tokenway_tools.bench.load.progress import progress_bar
+from tokenway_tools.bench.results import result_file
+from tokenway_tools.bench.results.display import print_serving
+from tokenway_tools.bench.results.summary import Result, summarize
 from tokenway_tools.cli.open_files import raise_open_file_limit
 from tokenway_tools.redaction import redacted
 from tokenway_worker.checkpoint import files as checkpoint

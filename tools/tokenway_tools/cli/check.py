@@ -25,9 +25,9 @@ from tokenway_tools.cli.planning import (
     plan_models,
     single_model,
 )
-from tokenway_tools.fleet.layers_file import write_layers
-from tokenway_tools.fleet.plan import ModelPlan
 from tokenway_tools.redaction import HIDDEN, redacted
+from tokenway_tools.supervisor.layers_file import write_layers
+from tokenway_tools.supervisor.plan import ModelPlan
 from tokenway_tools.tables import print_table
 from tokenway_worker.engines.registry import check_adapter_arguments, check_native_options
 

@@ -9,7 +9,7 @@ from tokenway_common.config.deployment.model_config import ENGINES
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.config.engine.sidecar import FLAGS, Layer, Setting, read_sidecar
 from tokenway_common.config.reading.strict_json import JsonError, parse_json
-from tokenway_tools.fleet.layers_file import read_layers
+from tokenway_tools.supervisor.layers_file import read_layers
 
 _PREFIX = "option_"
 

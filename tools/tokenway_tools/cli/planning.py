@@ -16,7 +16,7 @@ from tokenway_common.config.reading.suggestions import describe
 from tokenway_router.access.tenants import Tenants
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
-from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_tools.supervisor.plan import ModelPlan
 from tokenway_worker.engines.registry import check_native_options
 
 

@@ -14,9 +14,9 @@ from tokenway.errors import ConfigError
 from tokenway_common.config.deployment.loading import LoadedDeployment, load_deployment
 from tokenway_common.link.chat_template import read_template_option
 from tokenway_tools.cli.planning import plan_models
-from tokenway_tools.fleet.kubernetes import policies, workloads
-from tokenway_tools.fleet.kubernetes.objects import Target
-from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_tools.kubernetes import policies, workloads
+from tokenway_tools.kubernetes.objects import Target
+from tokenway_tools.supervisor.plan import ModelPlan
 
 _BOOLEANS = ("y", "n", "yes", "no", "on", "off")
 

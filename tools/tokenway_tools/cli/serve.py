@@ -22,9 +22,9 @@ from tokenway_tools.cli.planning import (
     plan_models,
     single_model,
 )
-from tokenway_tools.fleet.plan import ModelPlan
-from tokenway_tools.fleet.router_report import RouterReport
-from tokenway_tools.fleet.supervisor import Supervisor
+from tokenway_tools.supervisor.plan import ModelPlan
+from tokenway_tools.supervisor.router_report import RouterReport
+from tokenway_tools.supervisor.supervisor import Supervisor
 
 log = structlog.get_logger()
 

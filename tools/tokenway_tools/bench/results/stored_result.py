@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenway.errors import ConfigError, printable, quoted
 from tokenway_common.config.reading.files import as_object, read_json
-from tokenway_tools.bench.result_file import FORMAT_VERSION
+from tokenway_tools.bench.results.result_file import FORMAT_VERSION
 
 _RESULT_BYTES = 2**30
 _RATES = re.compile(r".*(_throughput|_goodput|_per_second)")

@@ -4,9 +4,9 @@ import json
 import math
 from collections.abc import Sequence
 
-from tokenway_tools.fleet.kubernetes import objects
-from tokenway_tools.fleet.kubernetes.objects import Manifest, Target
-from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_tools.kubernetes import objects
+from tokenway_tools.kubernetes.objects import Manifest, Target
+from tokenway_tools.supervisor.plan import ModelPlan
 
 _LONGEST_WINDOW = 3600  # The autoscaler of Kubernetes allows no more.
 _ISTIO_METRICS_PORT = 15020

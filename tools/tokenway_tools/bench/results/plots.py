@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from tokenway_tools.bench.display import figure
+from tokenway_tools.bench.results.display import figure
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenway_tools.bench.summary import Result
+from tokenway_tools.bench.results.summary import Result
 from tokenway_tools.tables import print_table
 
 _TOTALS = {

@@ -15,7 +15,7 @@ from typing import Any
 
 from tokenway.errors import ConfigError, ServiceError, printable
 from tokenway_common.service import machine
-from tokenway_tools.bench.encoding import encode
+from tokenway_tools.bench.results.encoding import encode
 from tokenway_tools.redaction import redacted
 
 FORMAT_VERSION = 1

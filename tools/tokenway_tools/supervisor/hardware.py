@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenway.errors import ConfigError
-from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_tools.supervisor.plan import ModelPlan
 
 
 @dataclass(frozen=True)

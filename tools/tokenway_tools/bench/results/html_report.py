@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jinja2
 
 from tokenway.errors import printable
-from tokenway_tools.bench import plots
-from tokenway_tools.bench.display import figure
-from tokenway_tools.bench.stored_result import StoredResult, higher_is_better, number
+from tokenway_tools.bench.results import plots
+from tokenway_tools.bench.results.display import figure
+from tokenway_tools.bench.results.stored_result import StoredResult, higher_is_better, number
 
 _PAGE = jinja2.Environment(autoescape=True, trim_blocks=True).from_string("""<!doctype html>
 <html lang="en">

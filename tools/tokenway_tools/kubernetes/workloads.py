@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from tokenway.errors import ConfigError
 from tokenway_common.config.engine.sidecar import option_name
-from tokenway_tools.fleet.kubernetes import objects
-from tokenway_tools.fleet.kubernetes.objects import Manifest, Target, literal
-from tokenway_tools.fleet.plan import ModelPlan, router_config
+from tokenway_tools.kubernetes import objects
+from tokenway_tools.kubernetes.objects import Manifest, Target, literal
+from tokenway_tools.supervisor.plan import ModelPlan, router_config
 
 # From Ray's names to the values of the label that NVIDIA's GPU feature discovery sets.
 _GPU_PRODUCTS = {

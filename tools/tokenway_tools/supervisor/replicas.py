@@ -10,11 +10,11 @@ import structlog
 
 from tokenway.errors import ConfigError, ServiceError
 from tokenway_common.config.engine.sidecar import Setting
-from tokenway_tools.fleet.autoscaler import Autoscaler
-from tokenway_tools.fleet.child import Child
-from tokenway_tools.fleet.hardware import Hardware, Share
-from tokenway_tools.fleet.layers_file import write_layers
-from tokenway_tools.fleet.plan import ModelPlan
+from tokenway_tools.supervisor.autoscaler import Autoscaler
+from tokenway_tools.supervisor.child import Child
+from tokenway_tools.supervisor.hardware import Hardware, Share
+from tokenway_tools.supervisor.layers_file import write_layers
+from tokenway_tools.supervisor.plan import ModelPlan
 
 log = structlog.get_logger()
 

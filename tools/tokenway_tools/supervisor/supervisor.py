@@ -13,11 +13,11 @@ import structlog
 
 from tokenway.errors import ConfigError, ServiceError
 from tokenway_common.service import machine
-from tokenway_tools.fleet.child import Child
-from tokenway_tools.fleet.hardware import Hardware
-from tokenway_tools.fleet.plan import ModelPlan, router_config
-from tokenway_tools.fleet.replicas import Backoff, Replicas
-from tokenway_tools.fleet.router_report import RouterReport
+from tokenway_tools.supervisor.child import Child
+from tokenway_tools.supervisor.hardware import Hardware
+from tokenway_tools.supervisor.plan import ModelPlan, router_config
+from tokenway_tools.supervisor.replicas import Backoff, Replicas
+from tokenway_tools.supervisor.router_report import RouterReport
 
 log = structlog.get_logger()
 

@@ -1,0 +1,1 @@
+"""Making requests and timing their answers."""

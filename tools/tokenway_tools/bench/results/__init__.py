@@ -1,0 +1,1 @@
+"""Summarising, saving, reading and showing results."""

@@ -1,0 +1,1 @@
+"""Writing a deployment as Kubernetes manifests."""

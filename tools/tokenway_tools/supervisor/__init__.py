@@ -1,0 +1,1 @@
+"""Running a router and its workers as processes on one machine."""
