@@ -25,7 +25,7 @@ generate: install
 
 # VLLM_PYTHON and SGLANG_PYTHON name the interpreters of the engines' environments.
 test-engines: install
-	$(BIN)/pytest -m peer tests/engines $(ARGS)
+	$(BIN)/pytest -m peer tests/worker/engines $(ARGS)
 
 test-gpu: install
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -149,7 +149,7 @@ def main() -> None:
         sys.exit("torch finds no GPU; --toy rehearses this command on the CPU")
     os.environ |= {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(plan is _TOY))}
     tests = subprocess.call(
-        [sys.executable, "-m", "pytest", "-q", "tests/engine", "-k", plan.tests], cwd=_ROOT
+        [sys.executable, "-m", "pytest", "-q", "tests/worker/native", "-k", plan.tests], cwd=_ROOT
     )
     rows = []
     # A process for each run, which gives all of the card's memory back.

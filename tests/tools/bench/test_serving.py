@@ -7,9 +7,9 @@ import time
 
 import pytest
 from aiohttp import web
+from tests.bench.test_encoding import strictly
 
 from benchmarks.processes import TOKENWAY, free_port
-from tests.bench.test_encoding import strictly
 from tests.support import engines
 from tests.support.fleet import until
 from tests.support.programs import in_process

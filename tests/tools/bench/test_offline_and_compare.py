@@ -1,8 +1,8 @@
 import json
 
 import pytest
-
 from tests.bench.test_encoding import strictly
+
 from tests.support.programs import ROOT, in_process
 
 # As vLLM writes it, with a bare NaN and without our own keys.
