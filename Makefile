@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run install test lint generate test-engines test-gpu chaos
+.PHONY: run install test test-all lint generate test-engines test-gpu chaos
 
 run: .venv/.runtime
 	$(BIN)/tokenway serve $(MODEL) $(ARGS)
@@ -11,6 +11,9 @@ run: .venv/.runtime
 install: .venv/.development
 
 test: install
+	$(BIN)/pytest -m 'not slow and not peer' $(ARGS)
+
+test-all: install
 	$(BIN)/pytest $(ARGS)
 
 lint: install

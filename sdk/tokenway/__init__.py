@@ -2,7 +2,7 @@
 
 from tokenway.client import AsyncClient, Client
 from tokenway.client.answer import Answer
-from tokenway.errors import ConfigError, TokenwayError
+from tokenway.errors import ConfigError, Reason, TokenwayError
 from tokenway.transport import ClientTls
 
-__all__ = ["Answer", "AsyncClient", "Client", "ClientTls", "ConfigError", "TokenwayError"]
+__all__ = ["Answer", "AsyncClient", "Client", "ClientTls", "ConfigError", "Reason", "TokenwayError"]

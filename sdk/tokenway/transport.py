@@ -12,6 +12,8 @@ Options = list[tuple[str, int | str]]
 
 MESSAGE_BYTES = 16 * 2**20
 PUSHBACK_KEY = "grpc-retry-pushback-ms"
+REASON_KEY = "tokenway-reason"
+FIELD_KEY = "tokenway-field"
 MESSAGE_OPTIONS: Options = [
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
     ("grpc.max_send_message_length", MESSAGE_BYTES),

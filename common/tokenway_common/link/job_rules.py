@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenway.errors import invalid
+from tokenway.errors import Reason, context_exceeded, invalid, unsupported
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
@@ -45,12 +45,18 @@ def check_job(job: link.Job, worker: link.Description) -> None:
     if (needed := len(job.prompt_ids) + job.max_tokens) > worker.max_request_tokens:
         raise invalid(
             f"the prompt and max_tokens need {needed} tokens, but the worker's KV pool holds "
-            f"{worker.max_request_tokens}; ask for fewer, or raise kv_cache_memory_bytes"
+            f"{worker.max_request_tokens}; ask for fewer, or raise kv_cache_memory_bytes",
+            field="max_tokens",
+            reason=Reason.TOO_LARGE,
         )
     _check_range("logprobs", job.logprobs, 0, worker.max_logprobs)
     _check_range("prompt_logprobs", job.prompt_logprobs, 0, worker.max_logprobs)
     if job.constraint.ByteSize() > limits.CONSTRAINT_BYTES:
-        raise invalid(f"constraint is larger than {limits.CONSTRAINT_BYTES} bytes")
+        raise invalid(
+            f"constraint is larger than {limits.CONSTRAINT_BYTES} bytes",
+            field="constraint",
+            reason=Reason.TOO_LARGE,
+        )
     resumes_constraint = job.HasField("constraint") and len(job.generated_ids) > 0
     for name, feature, used in (
         ("priority", link.FEATURE_PRIORITY, job.priority != 0),
@@ -61,25 +67,28 @@ def check_job(job: link.Job, worker: link.Description) -> None:
         ("resume with a constraint", link.FEATURE_CONSTRAINT_RESUME, resumes_constraint),
     ):
         if used and feature not in worker.features:
-            raise invalid(f"{name} is not supported by this model's engine ({worker.engine})")
+            raise unsupported(
+                f"{name} is not supported by this model's engine ({worker.engine})", field=name
+            )
 
 
 def _check_sampling(sampling: pb.Sampling) -> None:
     for name, (low, high) in _RANGES.items():
         _check_range(name, getattr(sampling, name), low, high)
     if sampling.top_p == 0:
-        raise invalid("top_p must be above 0")
+        raise invalid("top_p must be above 0", field="top_p")
     for bias in sampling.logit_bias.values():
         _check_range("logit_bias", bias, -100, 100)
 
 
 def check_prompt_length(length: int, max_model_len: int) -> None:
     if length == 0:
-        raise invalid("prompt is empty")
+        raise invalid("prompt is empty", field="prompt")
     if length >= max_model_len:
-        raise invalid(
+        raise context_exceeded(
             f"prompt has {length} tokens, which leaves no room in the model's context of "
-            f"{max_model_len} (max_model_len)"
+            f"{max_model_len} (max_model_len)",
+            field="prompt",
         )
 
 
@@ -91,15 +100,18 @@ def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> Non
 
 def check_count(name: str, count: int, limit: int) -> None:
     if count > limit:
-        raise invalid(f"{name} has {count} entries; the limit is {limit}")
+        raise invalid(
+            f"{name} has {count} entries; the limit is {limit}", field=name, reason=Reason.TOO_LARGE
+        )
 
 
 def _check_lengths(job: link.Job, max_model_len: int) -> None:
     room = max_model_len - len(job.prompt_ids)
     if job.max_tokens > room:
-        raise invalid(
+        raise context_exceeded(
             f"max_tokens is {job.max_tokens}, but a prompt of {len(job.prompt_ids)} tokens leaves "
-            f"{room} in the model's context of {max_model_len} (max_model_len)"
+            f"{room} in the model's context of {max_model_len} (max_model_len)",
+            field="max_tokens",
         )
     _check_range("max_tokens", job.max_tokens, 0 if job.HasField("prompt_logprobs") else 1, room)
     _check_range("min_tokens", job.min_tokens, 0, job.max_tokens)
@@ -108,4 +120,4 @@ def _check_lengths(job: link.Job, max_model_len: int) -> None:
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
-        raise invalid(f"{name} must be from {low} to {high}, not {value}")
+        raise invalid(f"{name} must be from {low} to {high}, not {value}", field=name)

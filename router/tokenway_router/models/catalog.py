@@ -8,7 +8,12 @@ from typing import TypeVar
 
 from grpc import StatusCode
 
-from tokenway.errors import TokenwayError, invalid, quoted, unavailable
+from tokenway.errors import (
+    TokenwayError,
+    invalid,
+    quoted,
+    unavailable,
+)
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_router.pool.pool import Pool
@@ -96,7 +101,7 @@ class Catalog:
             message = f"the model {quoted(asked)} is not served; there is: {', '.join(names)}"
             raise TokenwayError(StatusCode.NOT_FOUND, message)
         if len(names) > 1:
-            raise invalid(f"model must be one of: {', '.join(names)}")
+            raise invalid(f"model must be one of: {', '.join(names)}", field="model")
         return names[0]
 
     def _describe(self, name: str) -> pb.Model:

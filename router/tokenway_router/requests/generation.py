@@ -11,7 +11,12 @@ import structlog
 from grpc import StatusCode
 
 from tokenway.enum_names import finish_reason_name
-from tokenway.errors import TokenwayError, deadline_passed, invalid, unavailable
+from tokenway.errors import (
+    TokenwayError,
+    deadline_passed,
+    invalid,
+    unavailable,
+)
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
@@ -83,7 +88,7 @@ class Generation:
                 raise unavailable("the router is shutting down")
             check_sizes(request)
             if timeout is not None and timeout <= 0:
-                raise invalid("timeout must be above 0")
+                raise invalid("timeout must be above 0", field="timeout")
             self._services.quotas.acquire(self._tenant, size := request.ByteSize())
         except TokenwayError as error:
             self.fail(error)
@@ -256,7 +261,9 @@ def _prepare_and_replay(
     transcript = Transcript(prepared)
     for token_id in request.resume.token_ids:
         if transcript.finish_reason:
-            raise invalid("resume.token_ids go on past the end of the answer")
+            raise invalid(
+                "resume.token_ids go on past the end of the answer", field="resume.token_ids"
+            )
         transcript.add(token_id)
     transcript.drop_untaken()  # The client has all this.
     return prepared, transcript

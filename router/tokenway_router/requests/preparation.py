@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
-from tokenway.errors import invalid
+from tokenway.errors import Reason, invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.link import limits
@@ -65,17 +65,25 @@ def check_sizes(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
     check_count("messages", len(request.chat.messages), limits.CHAT_MESSAGES)
     check_count("tools", len(request.chat.tools), limits.TOOLS)
     if max(len(request.prompt.encode()), request.chat.ByteSize()) > limits.INPUT_BYTES:
-        raise invalid(f"{kind} is larger than the limit of {limits.INPUT_BYTES} bytes")
+        raise invalid(
+            f"{kind} is larger than the limit of {limits.INPUT_BYTES} bytes",
+            field=kind,
+            reason=Reason.TOO_LARGE,
+        )
     if isinstance(request, pb.TokenizeRequest):
         return
     if len(request.request_id.encode()) > limits.REQUEST_ID_BYTES:
-        raise invalid(f"request_id is longer than {limits.REQUEST_ID_BYTES} bytes")
+        raise invalid(
+            f"request_id is longer than {limits.REQUEST_ID_BYTES} bytes", field="request_id"
+        )
     check_count("token_ids", len(request.token_ids.ids), limits.TOKEN_IDS)
     check_count("resume.token_ids", len(request.resume.token_ids), limits.TOKEN_IDS)
     check_count("stop", len(request.stopping.stop), limits.STOP_TEXTS)
     check_count("stop_token_ids", len(request.stopping.stop_token_ids), limits.STOP_TOKEN_IDS)
     if not all(0 < len(stop) <= limits.STOP_TEXT_LENGTH for stop in request.stopping.stop):
-        raise invalid(f"each stop must have 1 to {limits.STOP_TEXT_LENGTH} characters")
+        raise invalid(
+            f"each stop must have 1 to {limits.STOP_TEXT_LENGTH} characters", field="stop"
+        )
 
 
 def read_resume_state(request: pb.GenerateRequest) -> link.ResumeState | None:
@@ -86,7 +94,7 @@ def read_resume_state(request: pb.GenerateRequest) -> link.ResumeState | None:
     except DecodeError:
         state = link.ResumeState()
     if not (state.weights_digest and 0 <= state.template_time < _LAST_TEMPLATE_TIME):
-        raise invalid("resume.state is not one that a router has given out")
+        raise invalid("resume.state is not one that a router has given out", field="resume.state")
     return state
 
 
@@ -110,7 +118,10 @@ def prepare(
         state = _new_state(request, model, len(job.prompt_ids))
         state.template_time, state.prompt_digest = now, digest
     elif state.prompt_digest != digest:
-        raise invalid("resume.state belongs to another prompt; send the same request again")
+        raise invalid(
+            "resume.state belongs to another prompt; send the same request again",
+            field="resume.state",
+        )
     job.sampling.CopyFrom(state.sampling)
     job.sampling.logit_bias.update(request.sampling.logit_bias)
     job.max_tokens = state.max_tokens
@@ -171,15 +182,23 @@ def _add_constraint(job: link.Job, request: pb.GenerateRequest) -> None:
     choice = request.chat.tool_choice
     if request.HasField("constraint"):
         if request.constraint.WhichOneof("kind") is None:
-            raise invalid("constraint is empty: set json_schema, regex, grammar or choice")
+            raise invalid(
+                "constraint is empty: set json_schema, regex, grammar or choice", field="constraint"
+            )
         if choice.mode == pb.TOOL_MODE_REQUIRED:
-            raise invalid("a constraint cannot be combined with a tool_choice that forces a call")
+            raise invalid(
+                "a constraint cannot be combined with a tool_choice that forces a call",
+                field="constraint",
+            )
         job.constraint.CopyFrom(request.constraint)
     elif choice.mode == pb.TOOL_MODE_REQUIRED:
         tools = [tool for tool in request.chat.tools if choice.name in ("", tool.name)]
         job.constraint.grammar = forcing_grammar(tools)
     if job.HasField("constraint") and request.stopping.ignore_eos:
-        raise invalid("ignore_eos cannot be combined with a constraint, which ends the answer")
+        raise invalid(
+            "ignore_eos cannot be combined with a constraint, which ends the answer",
+            field="ignore_eos",
+        )
 
 
 def _add_stops(job: link.Job, request: pb.GenerateRequest, model: ServedModel) -> list[str]:

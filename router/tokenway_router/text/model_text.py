@@ -1,6 +1,6 @@
 """All that a router knows of one model's text."""
 
-from tokenway.errors import invalid
+from tokenway.errors import context_exceeded
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import PromptFormat
 from tokenway_common.link import worker_pb2 as link
@@ -26,9 +26,10 @@ class ModelText:
 
     def encode(self, text: str, add_special_tokens: bool, context: int | None = None) -> list[int]:
         if context and len(text) > context * max(16, self.vocabulary.longest_token):
-            raise invalid(
+            raise context_exceeded(
                 f"prompt has {len(text)} characters, more than the model's context of {context} "
-                "tokens (max_model_len) can hold"
+                "tokens (max_model_len) can hold",
+                field="prompt",
             )
         return self.vocabulary.encode(text, add_special_tokens)
 

@@ -70,7 +70,7 @@ def build_request(source: Input, options: GenerateOptions) -> pb.GenerateRequest
         try:
             request.MergeFrom(pb.GenerateRequest(**fields))
         except (TypeError, ValueError) as error:
-            raise invalid(f"{name}: {error}") from None
+            raise invalid(f"{name}: {error}", field=name) from None
     return request
 
 
@@ -90,7 +90,7 @@ def _with_input(source: Any, chat_options: dict[str, Any]) -> pb.GenerateRequest
     try:
         return pb.GenerateRequest(token_ids=pb.TokenIds(ids=source))
     except (TypeError, ValueError) as error:
-        raise invalid(f"token_ids: {error}") from None
+        raise invalid(f"token_ids: {error}", field="token_ids") from None
 
 
 def _chat(messages: Sequence[Message], options: dict[str, Any]) -> pb.Chat:

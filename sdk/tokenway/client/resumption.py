@@ -2,14 +2,15 @@
 
 import random
 import time
+import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
 import grpc
 
 from tokenway.client.answer import Answer
-from tokenway.errors import ConfigError, TokenwayError, unavailable
-from tokenway.transport import PUSHBACK_KEY
+from tokenway.errors import ConfigError, Reason, TokenwayError, unavailable
+from tokenway.transport import FIELD_KEY, PUSHBACK_KEY, REASON_KEY
 from tokenway.v1 import inference_pb2 as pb
 
 Metadata = tuple[tuple[str, str], ...]
@@ -42,7 +43,13 @@ def from_rpc_error(error: Any) -> TokenwayError:
     if was_cut and "x-request-id" not in trailers:
         return unavailable(details)
     pushback = trailers.get(PUSHBACK_KEY, "")
-    return TokenwayError(code, details, int(pushback) / 1000 if pushback.isdigit() else None)
+    return TokenwayError(
+        code,
+        details,
+        int(pushback) / 1000 if pushback.isdigit() else None,
+        reason=Reason.named(trailers.get(REASON_KEY, "")),
+        field=urllib.parse.unquote(trailers.get(FIELD_KEY, "")),
+    )
 
 
 class Resumption:

@@ -29,6 +29,9 @@ class InferenceServiceStub(object):
     """Generates text. A message may hold up to 16 MiB, so raise the client's receive limit to that.
 
     Metadata, all optional: `authorization: Bearer KEY`, `x-request-id` and W3C `traceparent`.
+
+    A call that fails has the trailers `tokenway-reason` and, percent-encoded, `tokenway-field`.
+    They hold what `Failed.reason` and `Failed.field` do.
     """
 
     def __init__(self, channel):
@@ -68,6 +71,9 @@ class InferenceServiceServicer(object):
     """Generates text. A message may hold up to 16 MiB, so raise the client's receive limit to that.
 
     Metadata, all optional: `authorization: Bearer KEY`, `x-request-id` and W3C `traceparent`.
+
+    A call that fails has the trailers `tokenway-reason` and, percent-encoded, `tokenway-field`.
+    They hold what `Failed.reason` and `Failed.field` do.
     """
 
     def Generate(self, request, context):
@@ -151,6 +157,9 @@ class InferenceService(object):
     """Generates text. A message may hold up to 16 MiB, so raise the client's receive limit to that.
 
     Metadata, all optional: `authorization: Bearer KEY`, `x-request-id` and W3C `traceparent`.
+
+    A call that fails has the trailers `tokenway-reason` and, percent-encoded, `tokenway-field`.
+    They hold what `Failed.reason` and `Failed.field` do.
     """
 
     @staticmethod

@@ -11,7 +11,14 @@ import structlog
 from grpc import StatusCode
 
 from tokenway.enum_names import finish_reason_name
-from tokenway.errors import ServiceError, TokenwayError, busy, deadline_passed, invalid, unavailable
+from tokenway.errors import (
+    ServiceError,
+    TokenwayError,
+    busy,
+    deadline_passed,
+    invalid,
+    unavailable,
+)
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
@@ -108,7 +115,7 @@ class Dispatcher:
                 raise unavailable("the worker is shutting down")
             check_job(job, self.description)
             if len(job.generated_ids) >= max(1, job.max_tokens):
-                raise invalid("resume.token_ids already reach max_tokens")
+                raise invalid("resume.token_ids already reach max_tokens", field="resume.token_ids")
             tokens = len(job.prompt_ids) + len(job.generated_ids)
             for displaced in self._admission.admit(request.id, job.tenant, tokens):
                 self._abort(displaced, busy("the queue is full, and this tenant holds the most"))

@@ -8,8 +8,14 @@ from typing import Any, NoReturn
 
 import grpc
 
-from tokenway.errors import TokenwayError, invalid, printable, quoted, unavailable
-from tokenway.transport import PUSHBACK_KEY
+from tokenway.errors import (
+    TokenwayError,
+    invalid,
+    printable,
+    quoted,
+    unavailable,
+)
+from tokenway.transport import FIELD_KEY, PUSHBACK_KEY, REASON_KEY
 from tokenway.v1 import fleet_pb2, fleet_pb2_grpc, inference_pb2_grpc
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.requests.call import CANCELLED, Call, new_request_id
@@ -156,7 +162,9 @@ class _CommandReader:
         if not request.request_id:
             raise invalid("each command must be a cancel, or a generate with a request_id")
         if request.request_id in running:
-            raise invalid(f"request_id {quoted(request.request_id)} is already running")
+            raise invalid(
+                f"request_id {quoted(request.request_id)} is already running", field="request_id"
+            )
         timeout = _time_left(self._context)
         if command.HasField("timeout"):
             timeout = command.timeout.seconds + command.timeout.nanos / 1e9
@@ -188,6 +196,9 @@ def _within_limit(batch: pb.GenerateManyResponse) -> Iterator[pb.GenerateManyRes
 async def _abort(context: Context, error: TokenwayError, request_id: str = "-") -> NoReturn:
     # The id also tells a client that this status is the router's, and not a proxy's cut.
     trailers = [("x-request-id", urllib.parse.quote(printable(request_id)[:128]))]
+    trailers.append((REASON_KEY, error.reason.value))
+    if error.field:
+        trailers.append((FIELD_KEY, urllib.parse.quote(printable(error.field)[:128])))
     if error.retry_after:
         trailers.append((PUSHBACK_KEY, str(round(1000 * error.retry_after))))
     await context.abort(error.code, printable(error.message)[:700], tuple(trailers))

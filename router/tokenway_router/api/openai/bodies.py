@@ -220,4 +220,4 @@ def validate(kind: type[SomeBody], given: object) -> SomeBody:
         cause = f"is not a known field{nearest(path[-1], kind.model_fields)}"
         if path[-1] in _ONLY_NEUTRAL:
             cause = f"{quoted(detail['input'])} is not supported"
-    raise invalid(f"{'.'.join(path)}: {cause}")
+    raise invalid(f"{'.'.join(path)}: {cause}", field=".".join(path))

@@ -6,8 +6,8 @@ import re
 from aiohttp import web
 from grpc import StatusCode
 
-from tokenway.errors import TokenwayError, printable
-from tokenway_router.api.openai.bodies import ChatBody, CompletionBody, JsonObject
+from tokenway.errors import Reason, TokenwayError, printable
+from tokenway_router.api.openai.bodies import JsonObject
 
 _KINDS = {
     StatusCode.INVALID_ARGUMENT: (400, "invalid_request_error", None),
@@ -21,19 +21,17 @@ _KINDS = {
     StatusCode.DEADLINE_EXCEEDED: (504, "server_error", "timeout"),
 }
 _UNEXPECTED = (500, "server_error", None)
-_FIELDS = ChatBody.model_fields.keys() | CompletionBody.model_fields.keys()
 
 
 def error_body(error: TokenwayError) -> JsonObject:
     _, kind, code = _KINDS.get(error.code, _UNEXPECTED)
-    message = printable(error.message)
-    # A message about a field starts with its name.
-    subject = re.match(r"(\w+)(:?)", message)
-    is_field = subject and kind == "invalid_request_error" and (subject[2] or subject[1] in _FIELDS)
-    if "max_model_len" in message:
+    if error.reason is Reason.CONTEXT_LENGTH_EXCEEDED:
         code = "context_length_exceeded"
-    param = subject[1] if subject and is_field else None
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    # OpenAI's `param` is a top-level field of the body.
+    param = re.split(r"[.\[]", printable(error.field))[0] or None
+    return {
+        "error": {"message": printable(error.message), "type": kind, "param": param, "code": code}
+    }
 
 
 def error_response(error: TokenwayError, status: int | None = None) -> web.Response:

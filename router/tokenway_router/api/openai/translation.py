@@ -16,7 +16,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 
 def chat_requests(body: bodies.ChatBody) -> list[pb.GenerateRequest]:
     if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs needs logprobs to be true")
+        raise invalid("top_logprobs needs logprobs to be true", field="top_logprobs")
     max_tokens = (
         body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     )
@@ -81,10 +81,13 @@ def _choices(
     body: bodies.Generating, prompts: list[pb.GenerateRequest]
 ) -> list[pb.GenerateRequest]:
     if len(prompts) * body.n > bodies.MAX_CHOICES:
-        raise invalid(f"n times the number of prompts must not exceed {bodies.MAX_CHOICES}")
+        raise invalid(
+            f"n times the number of prompts must not exceed {bodies.MAX_CHOICES}", field="n"
+        )
     if body.n > 1 and body.n * sum(p.ByteSize() for p in prompts) > 4 * limits.MESSAGE_BYTES:
         raise invalid(
-            f"n times the request's size must not exceed {4 * limits.MESSAGE_BYTES} bytes"
+            f"n times the request's size must not exceed {4 * limits.MESSAGE_BYTES} bytes",
+            field="n",
         )
     requests = []
     for prompt in prompts:
@@ -111,7 +114,8 @@ def _constraint(body: bodies.Generating) -> pb.Constraint | None:
     given = [(kind, value) for kind, value in given if value is not None]
     if len(given) > 1:
         raise invalid(
-            "response_format, structured_outputs and guided_* may set only one constraint"
+            "response_format, structured_outputs and guided_* may set only one constraint",
+            field="response_format",
         )
     if not given:
         return None

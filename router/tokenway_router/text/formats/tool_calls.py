@@ -31,14 +31,20 @@ def check_tools(chat: pb.Chat) -> None:
     names = [tool.name for tool in chat.tools]
     for index, name in enumerate(names):
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", name) or name in names[:index]:
-            raise invalid(f"tools[{index}].name must be unique, and 1 to 128 of A-Z a-z 0-9 _ . -")
+            raise invalid(
+                f"tools[{index}].name must be unique, and 1 to 128 of A-Z a-z 0-9 _ . -",
+                field=f"tools[{index}].name",
+            )
     choice = chat.tool_choice
     if choice.mode not in pb.ToolMode.values():
-        raise invalid(f"tool_choice.mode {choice.mode} is unknown")
+        raise invalid(f"tool_choice.mode {choice.mode} is unknown", field="tool_choice")
     if choice.mode == pb.TOOL_MODE_REQUIRED and not names:
-        raise invalid("tool_choice requires a call, but there are no tools")
+        raise invalid("tool_choice requires a call, but there are no tools", field="tool_choice")
     if choice.name and (choice.name not in names or choice.mode != pb.TOOL_MODE_REQUIRED):
-        raise invalid("tool_choice must name one of the tools, with the mode that requires a call")
+        raise invalid(
+            "tool_choice must name one of the tools, with the mode that requires a call",
+            field="tool_choice",
+        )
 
 
 class ToolCallParser:

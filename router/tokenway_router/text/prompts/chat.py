@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from tokenway.errors import ConfigError, invalid, quoted
+from tokenway.errors import ConfigError, invalid, quoted, unsupported
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.reading.strict_json import JsonError, parse_json
 from tokenway_common.link.chat_template import compile_template
@@ -19,11 +19,14 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", "rais
 
 def check_chat(chat: pb.Chat) -> None:
     if not chat.messages:
-        raise invalid("messages is empty")
+        raise invalid("messages is empty", field="messages")
     for index, message in enumerate(chat.messages):
         if message.role not in _ROLES:
             roles = ", ".join(_ROLES)
-            raise invalid(f"messages[{index}].role is {quoted(message.role)}; use one of {roles}")
+            raise invalid(
+                f"messages[{index}].role is {quoted(message.role)}; use one of {roles}",
+                field=f"messages[{index}].role",
+            )
     check_tools(chat)
 
 
@@ -46,9 +49,10 @@ class ChatTemplates:
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
         template = self._compiled.get(name)
         if not isinstance(template, jinja2.Template):
-            raise invalid(
+            raise unsupported(
                 f"this model has no usable chat template{f' ({template})' if template else ''}; "
-                "send a prompt, or give its worker the chat_template option"
+                "send a prompt, or give its worker the chat_template option",
+                field="messages",
             )
         source = self._sources[name]
         # The turn after a forced call repeats the tools, and only asks for the answer.
@@ -56,13 +60,16 @@ class ChatTemplates:
             chat.tool_choice.mode == pb.TOOL_MODE_UNSPECIFIED and chat.messages[-1].role != "tool"
         )
         if chat.tools and must_choose and "tools" not in source:
-            raise invalid(
+            raise unsupported(
                 "tools: this model's chat template does not show tools to the model; force a call "
-                "with tool_choice, or give its worker a chat_template that does"
+                "with tool_choice, or give its worker a chat_template that does",
+                field="tools",
             )
         extra = _json_object("chat_template_kwargs", chat.template_kwargs_json or "{}")
         if reserved := extra.keys() & _RESERVED:
-            raise invalid(f"chat_template_kwargs cannot set {min(reserved)}")
+            raise invalid(
+                f"chat_template_kwargs cannot set {min(reserved)}", field="chat_template_kwargs"
+            )
         variables = {
             **self._special_tokens,
             **extra,
@@ -74,7 +81,9 @@ class ChatTemplates:
         try:
             return template.render({"documents": None} | variables)
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise invalid(f"the chat template refused the messages: {str(error)[:500]}") from None
+            raise invalid(
+                f"the chat template refused the messages: {str(error)[:500]}", field="messages"
+            ) from None
 
 
 def _message(message: pb.ChatMessage, knows_developer: bool) -> dict[str, Any]:
@@ -107,7 +116,7 @@ def _json_object(name: str, text: str) -> dict[str, Any]:
     try:
         value = parse_json(text)
     except JsonError as error:
-        raise invalid(f"{name}: {error}") from None
+        raise invalid(f"{name}: {error}", field=name) from None
     if not isinstance(value, dict):
-        raise invalid(f"{name} must be a JSON object")
+        raise invalid(f"{name} must be a JSON object", field=name)
     return value

@@ -1,6 +1,6 @@
 """Writing out a chat with ray-llm's `prompt_format`."""
 
-from tokenway.errors import invalid
+from tokenway.errors import invalid, unsupported
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import PromptFormat
 from tokenway_router.text.prompts.chat import wants_generation_prompt
@@ -9,10 +9,14 @@ from tokenway_router.text.prompts.chat import wants_generation_prompt
 def render_prompt_format(style: PromptFormat, chat: pb.Chat) -> str:
     has_tools = chat.tools or any(m.role == "tool" or m.tool_calls for m in chat.messages)
     if has_tools or chat.template_kwargs_json:
-        raise invalid("this model's prompt_format has no place for tools or template variables")
+        raise unsupported(
+            "this model's prompt_format has no place for tools or template variables", field="tools"
+        )
     systems = [m.content for m in chat.messages if m.role in ("system", "developer")]
     if len(systems) > 1:
-        raise invalid("messages: this model's prompt_format allows one system message")
+        raise invalid(
+            "messages: this model's prompt_format allows one system message", field="messages"
+        )
     system_text = systems[0] if systems else style.default_system_message
     always = style.add_system_tags_even_if_message_is_empty
 

@@ -27,7 +27,7 @@ class Grammar:
         self.mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             cause = self._matcher.get_error()[:500]
-            raise invalid(f"constraint failed: {cause}")
+            raise invalid(f"constraint failed: {cause}", field="constraint")
 
 
 class GrammarCompiler:
@@ -45,13 +45,13 @@ class GrammarCompiler:
         try:
             source = grammar_source(job.constraint)
         except Exception as error:  # The GBNF converter raises nothing narrower.
-            raise invalid(f"{name}: {str(error)[:500]}") from None
+            raise invalid(f"{name}: {str(error)[:500]}", field=name) from None
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         if not matcher.is_error() and not matcher.consume_tokens(list(job.generated_ids)):
-            raise invalid("resume.token_ids do not follow the constraint")
+            raise invalid("resume.token_ids do not follow the constraint", field="resume.token_ids")
         grammar = Grammar(matcher)
         if matcher.is_error():
-            raise invalid(f"{name}: {matcher.get_error()[:500]}")
+            raise invalid(f"{name}: {matcher.get_error()[:500]}", field=name)
         return grammar
 
 
