@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from tests.bench.test_encoding import strictly
+from tests.tools.bench.test_encoding import strictly
 
 from tests.support.programs import ROOT, in_process
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from aiohttp import web
-from tests.bench.test_encoding import strictly
+from tests.tools.bench.test_encoding import strictly
 
 from benchmarks.processes import TOKENWAY, free_port
 from tests.support import engines
