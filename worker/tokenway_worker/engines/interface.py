@@ -1,8 +1,8 @@
 """What the worker needs from an engine, whether native, vLLM or SGLang."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tokenway.errors import TokenwayError
 from tokenway.v1 import fleet_pb2
@@ -12,29 +12,95 @@ from tokenway_common.link import worker_pb2 as link
 Outcome = pb.FinishReason | TokenwayError
 
 
+class Scheduled(NamedTuple):
+    """A request has left the engine's queue."""
+
+    request_id: int
+    cached_tokens: int
+
+
+class PromptLogprobs(NamedTuple):
+    """The logprobs of consecutive prompt tokens, of which the first is at `position`."""
+
+    request_id: int
+    position: int
+    logprobs: list[pb.TokenLogprobs]
+
+
+class Ending(NamedTuple):
+    """A request's last event."""
+
+    request_id: int
+    outcome: Outcome
+
+
+class CacheChange(NamedTuple):
+    """A block has entered the prefix cache, or has been evicted from it."""
+
+    stored: bool
+    block_hash: bytes
+
+
+@dataclass(slots=True)
+class Tokens:
+    """New tokens, as columns of equal length, which cost no object for each token.
+
+    A request may have several tokens here, in the order of their positions.
+    """
+
+    request_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    """Counted from the start of the answer."""
+    logprobs: dict[int, pb.TokenLogprobs] = field(default_factory=dict)
+    """By index in the columns, for the requests that asked."""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def add(
+        self,
+        request_id: int,
+        token_id: int,
+        position: int,
+        logprobs: pb.TokenLogprobs | None = None,
+    ) -> None:
+        if logprobs is not None:
+            self.logprobs[len(self.token_ids)] = logprobs
+        self.request_ids.append(request_id)
+        self.token_ids.append(token_id)
+        self.positions.append(position)
+
+    def append(self, row: tuple[int, int, int, pb.TokenLogprobs | None]) -> None:
+        self.add(*row)
+
+    def __iter__(self) -> Iterator[tuple[int, int, int, pb.TokenLogprobs | None]]:
+        logprobs = map(self.logprobs.get, range(len(self)))
+        return zip(self.request_ids, self.token_ids, self.positions, logprobs, strict=True)
+
+
 @dataclass(slots=True)
 class Updates:
-    """What has happened since the last batch. Each tuple starts with the request's id."""
+    """What has happened in the engine since its last `Updates`."""
 
     step: int = 0
     """Must grow while there are requests, or the worker takes the engine for hung."""
     scheduled: list[tuple[int, int]] = field(default_factory=list)
-    """Requests that left the queue, with their cached tokens."""
     prompt_logprobs: list[tuple[int, int, list[pb.TokenLogprobs]]] = field(default_factory=list)
-    """With the prompt position of the first entry."""
-    tokens: list[tuple[int, int, int, pb.TokenLogprobs | None]] = field(default_factory=list)
-    """Token id, position in the answer, and logprobs."""
+    tokens: Tokens = field(default_factory=Tokens)
     endings: list[tuple[int, Outcome]] = field(default_factory=list)
     cache_changes: list[tuple[bool, bytes]] = field(default_factory=list)
-    """Block hashes, stored (True) or evicted, in order. Optional."""
+    """In order of occurrence. An engine need not report them."""
     load: fleet_pb2.Load | None = None
     """Without it, the worker reports its own count of requests."""
     preemptions: int = 0
 
 
 class Engine(Protocol):
+    """Runs jobs of token ids. All methods are called on the event loop."""
+
     def describe(self) -> tuple[link.Description, link.TextAssets]:
-        """The worker fills in `boot_id` and `assets_digest`."""
+        """Say what the engine serves. The worker fills in `boot_id` and `assets_digest`."""
 
     async def start(self, request_id: int, job: link.Job) -> None:
         """Queue a job that passed `check_job`, or raise `TokenwayError`.
@@ -46,6 +112,7 @@ class Engine(Protocol):
         """Stop a request, if it still runs. Updates already on their way may follow."""
 
     def updates(self) -> AsyncIterator[Updates]:
-        """For one reader. Raises if the engine dies."""
+        """Report progress, to one reader. Raises if the engine dies."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Stop all requests, and free what the engine holds."""
