@@ -23,6 +23,8 @@ FROM base AS worker-cuda
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
+# GKE mounts the driver's libraries here, and leaves it to the image to find them.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY constraints.txt /
 # hadolint ignore=DL3013
 RUN --mount=from=wheel,source=/wheel,target=/wheel \

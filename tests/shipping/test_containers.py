@@ -1,5 +1,10 @@
+"""The Dockerfile and the compose files, as far as they can be checked without Docker."""
+
 import json
 import re
+import tomllib
+
+import pytest
 
 from tests.support.containers import LocalNetwork
 from tests.support.programs import ROOT, program, run
@@ -19,27 +24,48 @@ def test_hadolint_accepts_the_dockerfile():
     assert done.returncode == 0, done.stdout
 
 
-def test_every_profile_resolves_and_publishes_only_on_loopback():
+def test_the_build_context_holds_every_package_of_the_wheel():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    included = (ROOT / ".dockerignore").read_text().split()
+    for package in packages:
+        assert f"!{package.split('/')[0]}" in included
+
+
+@pytest.fixture(scope="module")
+def gpu_services():
     files = ["-f", "compose.yaml", "-f", "compose.gpu.yaml", "--profile", "*"]
-    services = compose(*files, env={"HF_TOKEN": "secret"})
+    return compose(*files, env={"HF_TOKEN": "secret"})
+
+
+def test_every_profile_publishes_only_on_loopback(gpu_services):
+    ports = [port for service in gpu_services.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+
+
+def test_every_build_target_is_a_stage_of_the_dockerfile(gpu_services):
     stages = re.findall(r" AS (\S+)", (ROOT / "Dockerfile").read_text())
-    assert {
-        port["host_ip"] for service in services.values() for port in service.get("ports", [])
-    } == {"127.0.0.1"}
-    assert (
-        {s["build"]["target"] for s in services.values() if "build" in s}
-        == {"router", "worker-cuda"}
-        < set(stages)
-    )
-    workers = [services["worker"], services["worker-1"]]
-    assert [
-        w["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] for w in workers
-    ] == [["0"], ["1"]]
-    assert [worker["environment"] for worker in workers] == [{"HF_TOKEN": "secret"}] * 2
+    targets = {each["build"]["target"] for each in gpu_services.values() if "build" in each}
+    assert targets == {"router", "worker-cuda"}
+    assert targets < set(stages)
 
 
+@pytest.mark.parametrize(("name", "card"), [("worker", "0"), ("worker-1", "1")])
+def test_a_gpu_worker_has_its_own_card_and_image_and_never_falls_back_to_the_cpu(
+    gpu_services, name, card
+):
+    worker = gpu_services[name]
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == [card]
+    assert worker["environment"] == {"HF_TOKEN": "secret"}
+    # Under the name that compose derives, the image of an earlier CPU run would be reused.
+    assert worker["image"] == "tokenway-worker-cuda"
+    assert worker["command"] == [*compose()["worker"]["command"], "--device=cuda"]
+
+
+@pytest.mark.slow
 def test_the_commands_and_health_checks_of_compose_give_an_answer(processes, tiny):
-    services, network = compose(env={"TOKENWAY_MODEL": str(tiny)}), LocalNetwork()
+    services = compose(env={"TOKENWAY_MODEL": str(tiny)})
+    network = LocalNetwork()
     assert 'ENTRYPOINT ["tokenway"]' in (ROOT / "Dockerfile").read_text()
     ports = {"router": ["--grpc-port=50051", "--http-port=8000"], "worker": ["--port=50061"]}
     checks = {
