@@ -9,7 +9,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints
+from tests.support import checkpoints, trained
 
 settings.register_profile(
     "seeded",
@@ -25,11 +25,22 @@ def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail a test that would skip")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps every test that downloads a model out of `make test`."""
+    for item in items:
+        if "trained_model" in item.fixturenames:
+            item.add_marker("slow")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--forbid-skips"):
-        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    # A missing program is a fault of the set-up. A public model may be missing for a day.
+    is_forbidden = item.config.getoption("--forbid-skips") and report.skipped
+    if is_forbidden and trained.NO_MODEL not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"skipped: {report.longrepr}"
     return report
 
 
@@ -56,9 +67,15 @@ def processes(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def smol(tmp_path_factory):
-    """`tokenway serve` with SmolLM2-135M-Instruct."""
+def trained_model():
+    """The name of a SmolLM2 chat model that is in the download cache."""
+    return trained.chat_model()
+
+
+@pytest.fixture(scope="session")
+def smol(tmp_path_factory, trained_model):
+    """`tokenway serve` with `trained_model`."""
     from benchmarks.processes import Processes
 
     with Processes(tmp_path_factory.mktemp("smol")) as started:
-        yield started.serve(checkpoints.SMOL)
+        yield started.serve(trained_model)

@@ -18,6 +18,8 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1 import inference_pb2_grpc
 from tokenway_common.service.server import GrpcServer
 
+pytestmark = pytest.mark.slow
+
 
 def socket_address(address):
     host, _, port = address.removeprefix("http://").rpartition(":")
@@ -44,7 +46,8 @@ def envoy(processes, tmp_path):
             manager["stream_idle_timeout"] = idle or manager["stream_idle_timeout"]
             if default_timeout:
                 del manager["route_config"]["virtual_hosts"][0]["routes"][0]["route"]["timeout"]
-        (path := tmp_path / f"{fronts[0]}.json").write_text(json.dumps(config))
+        path = tmp_path / f"{fronts[0]}.json"
+        path.write_text(json.dumps(config))
         process = processes.start(
             program("envoy"), "-c", path, "--disable-hot-restart", "--concurrency", 1
         )
@@ -55,14 +58,16 @@ def envoy(processes, tmp_path):
 
 
 async def test_long_and_quiet_answers_complete_where_the_defaults_cut_them(fleet, envoy):
-    slow, quiet = Scripted(pause=0.25), Scripted(name="quiet", hold_at=0)
+    slow = Scripted(pause=0.25)
+    quiet = Scripted(name="quiet", hold_at=0)
     workers = [await fleet.worker(engine) for engine in (slow, quiet)]
     sidecars = [await envoy([worker.address], idle="3s") for worker in workers]
     server = await fleet.router(
         *(sidecar.grpc_address for sidecar in sidecars), heartbeat_seconds=1
     )
     backends = [server.grpc_address], [server.url]
-    ours, control = await envoy(*backends, idle="3s"), await envoy(*backends, default_timeout=True)
+    ours = await envoy(*backends, idle="3s")
+    control = await envoy(*backends, default_timeout=True)
 
     async def over_grpc(front, model):
         request = pb.GenerateRequest(model=model, prompt="a", stopping={"max_tokens": 85})
@@ -91,10 +96,11 @@ async def test_long_and_quiet_answers_complete_where_the_defaults_cut_them(fleet
         over_http("tiny"),
         over_http("quiet"),
     )
-    assert [(each.usage.completion_tokens, each.migration_count) for each in finishes] == [
-        (85, 0)
-    ] * 3
-    assert (streamed, waited) == ("length", "length")
+    for finished in finishes:
+        assert finished.usage.completion_tokens == 85
+        assert finished.migration_count == 0
+    assert streamed == "length"
+    assert waited == "length"
     with pytest.raises(grpc.aio.AioRpcError, match=r"StatusCode\.INTERNAL"):
         await cut
     assert (await resumed).token_ids == (engines.WORDS * 85)[:85]
@@ -109,7 +115,8 @@ async def test_calls_that_a_stopping_router_cancels_go_to_a_busier_one(fleet, en
             self.calls += 1
             await context.abort(grpc.StatusCode.CANCELLED, "CANCELLED")
 
-    server, stopping = GrpcServer([]), Stopping()
+    server = GrpcServer([])
+    stopping = Stopping()
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(stopping, server.grpc)
     port = await server.start("127.0.0.1:0")
     fleet.push_async_callback(server.stop)
@@ -131,7 +138,10 @@ async def test_restarting_the_routers_one_by_one_loses_no_request(fleet, envoy, 
     for router in routers:
         await asyncio.to_thread(router.wait_until_ready)
     front = await envoy([router.grpc for router in routers], [router.http for router in routers])
-    client, official, lengths, is_done = fleet.client(front), fleet.openai(front), [], False
+    client = fleet.client(front)
+    official = fleet.openai(front)
+    lengths = []
+    is_done = False
 
     async def keep_asking(over_http):
         while not is_done:

@@ -10,7 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 class Authority:
     def __init__(self, folder, name):
-        self._folder, self._key = folder, ec.generate_private_key(ec.SECP256R1())
+        self._folder = folder
+        self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = x509.Name.from_rfc4514_string(f"CN={name}")
         self.file = folder / f"{name}.ca.pem"
         signing = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
@@ -29,7 +30,8 @@ class Authority:
         return paths
 
     def _sign(self, subject, key, *extensions):
-        now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+        now = datetime.datetime.now(datetime.UTC)
+        day = datetime.timedelta(days=1)
         builder = x509.CertificateBuilder(
             self._name, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
         )
