@@ -199,7 +199,7 @@ class DownloadAssetsResponse(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ...) -> None: ...
 
 class TextAssets(_message.Message):
-    __slots__ = ("tokenizer_json", "chat_templates", "special_tokens", "eos_token_ids", "default_sampling", "default_max_tokens")
+    __slots__ = ("tokenizer_json", "chat_templates", "special_tokens", "eos_token_ids", "default_sampling", "default_max_tokens", "tool_call_parser", "reasoning_parser", "enable_auto_tool_choice")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -220,13 +220,19 @@ class TextAssets(_message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALL_PARSER_FIELD_NUMBER: _ClassVar[int]
+    REASONING_PARSER_FIELD_NUMBER: _ClassVar[int]
+    ENABLE_AUTO_TOOL_CHOICE_FIELD_NUMBER: _ClassVar[int]
     tokenizer_json: str
     chat_templates: _containers.ScalarMap[str, str]
     special_tokens: _containers.ScalarMap[str, str]
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     default_sampling: _inference_pb2.Sampling
     default_max_tokens: int
-    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., default_max_tokens: _Optional[int] = ...) -> None: ...
+    tool_call_parser: str
+    reasoning_parser: str
+    enable_auto_tool_choice: bool
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., default_max_tokens: _Optional[int] = ..., tool_call_parser: _Optional[str] = ..., reasoning_parser: _Optional[str] = ..., enable_auto_tool_choice: bool = ...) -> None: ...
 
 class ResumeState(_message.Message):
     __slots__ = ("model", "weights_digest", "fingerprint", "reproducible", "sampling", "max_tokens", "template_time", "prompt_digest")
