@@ -34,21 +34,23 @@ class RunRequest(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("id", "job", "request_id", "traceparent", "timeout_seconds")
+    __slots__ = ("id", "job", "request_id", "traceparent", "timeout_seconds", "tracestate")
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     id: int
     job: Job
     request_id: str
     traceparent: str
     timeout_seconds: float
-    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    tracestate: str
+    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("prompt_ids", "generated_ids", "sampling", "max_tokens", "min_tokens", "stop_token_ids", "logprobs", "prompt_logprobs", "constraint", "priority", "tenant", "cache_salt")
+    __slots__ = ("prompt_ids", "generated_ids", "sampling", "max_tokens", "min_tokens", "stop_token_ids", "logprobs", "prompt_logprobs", "constraint", "priority", "tenant", "cache_salt", "unseeded")
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +63,7 @@ class Job(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    UNSEEDED_FIELD_NUMBER: _ClassVar[int]
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     generated_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: _inference_pb2.Sampling
@@ -73,7 +76,8 @@ class Job(_message.Message):
     priority: int
     tenant: str
     cache_salt: bytes
-    def __init__(self, prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., constraint: _Optional[_Union[_inference_pb2.Constraint, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    unseeded: bool
+    def __init__(self, prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., constraint: _Optional[_Union[_inference_pb2.Constraint, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., cache_salt: _Optional[bytes] = ..., unseeded: bool = ...) -> None: ...
 
 class RunResponse(_message.Message):
     __slots__ = ("description", "accepted", "scheduled", "prompt_logprobs", "tokens", "endings", "load", "cache_changes", "draining", "step")
