@@ -10,8 +10,8 @@ from tests.support.engines import Scripted, ids_of
 from tests.support.programs import in_process
 from tests.support.release import FIXTURES
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_common.config.deployment.loading import load_deployment
 from tokenway_common.config.engine.sidecar import read_sidecar, resolve_options
+from tokenway_common.config.loading import load_deployment
 from tokenway_router.access.tenants import Tenants
 from tokenway_tools.bench.results.stored_result import read_result
 

@@ -1,13 +1,13 @@
 """Running Tokenway from Python."""
 
 from tokenway.errors import ServiceError
-from tokenway_common.config.deployment.loading import Source
 from tokenway_common.config.deployment.model_config import (
     Autoscaling,
     ModelConfig,
     PromptFormat,
     Resources,
 )
+from tokenway_common.config.loading import Source
 
 __all__ = ["Autoscaling", "ModelConfig", "PromptFormat", "Resources", "ServiceError", "serve"]
 

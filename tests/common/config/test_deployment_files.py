@@ -6,7 +6,7 @@ from ruamel.yaml import YAML
 from tests.support.programs import ROOT, in_process
 from tokenway import ConfigError, TokenwayError
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_common.config.deployment.loading import load_deployment
+from tokenway_common.config.loading import load_deployment
 from tokenway_router.text.prompts.prompt_format import render_prompt_format
 from tokenway_tools import Autoscaling, ModelConfig, PromptFormat, Resources
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from tokenway.errors import ConfigError, printable
 from tokenway_common.config.deployment.draft import LoadedModel
-from tokenway_common.config.deployment.loading import (
+from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_common.config.engine.sidecar import FLAGS, merge_layers, sidecar_layer
+from tokenway_common.config.loading import (
     LoadedDeployment,
     is_deployment,
     load_deployment,
 )
-from tokenway_common.config.deployment.model_config import ModelConfig
-from tokenway_common.config.engine.sidecar import FLAGS, merge_layers, sidecar_layer
 from tokenway_common.config.reading.files import read_json
 from tokenway_common.service import machine
 from tokenway_tools.cli.planning import (

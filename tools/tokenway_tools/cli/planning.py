@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from tokenway.errors import ConfigError, printable
 from tokenway_common.config.deployment.draft import LoadedModel
-from tokenway_common.config.deployment.loading import SUFFIXES, LoadedDeployment
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers, resolve_options
+from tokenway_common.config.loading import SUFFIXES, LoadedDeployment
 from tokenway_common.config.reading.suggestions import describe
 from tokenway_router.access.tenants import Tenants
 from tokenway_tools.cli import flags

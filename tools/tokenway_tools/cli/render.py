@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from tokenway.errors import ConfigError
-from tokenway_common.config.deployment.loading import LoadedDeployment, load_deployment
+from tokenway_common.config.loading import LoadedDeployment, load_deployment
 from tokenway_common.link.chat_template import read_template_option
 from tokenway_tools.cli.planning import plan_models
 from tokenway_tools.kubernetes import policies, workloads

@@ -10,7 +10,7 @@ from typing import Any
 import uvloop
 
 from tokenway.v1 import fleet_pb2
-from tokenway_common.config.deployment.loading import LoadedDeployment, load_deployment
+from tokenway_common.config.loading import LoadedDeployment, load_deployment
 from tokenway_common.service.lifecycle import termination_event
 from tokenway_common.service.logs import configure_logging
 from tokenway_router.access.tenants import Tenants

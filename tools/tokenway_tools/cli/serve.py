@@ -11,7 +11,7 @@ import structlog
 
 from tokenway import AsyncClient
 from tokenway.errors import ConfigError
-from tokenway_common.config.deployment.loading import LoadedDeployment, Source, load_deployment
+from tokenway_common.config.loading import LoadedDeployment, Source, load_deployment
 from tokenway_common.service.lifecycle import first_of, termination_event
 from tokenway_common.service.logs import configure_logging
 from tokenway_tools.cli import flags

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenway_common.config.deployment.loading import FORMAT_VERSION
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.config.engine.sidecar import Layer
+from tokenway_common.config.loading import FORMAT_VERSION
 
 _ROUTER_FIELDS = {
     "prompt_format",

@@ -4,10 +4,10 @@ from typing import Any
 
 from tokenway.errors import ConfigError, quoted
 from tokenway_common.config.deployment.draft import Draft
+from tokenway_common.config.deployment.field_reader import FieldReader, Rule
 from tokenway_common.config.deployment.model_config import Autoscaling
 from tokenway_common.config.engine.options import SamplingDefaults
 from tokenway_common.config.reading.document import Node
-from tokenway_common.config.reading.field_reader import FieldReader, Rule
 
 _CONTEXT_DEFAULT = 2048
 _RENAMED_SCALING = {

@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from tokenway.errors import ConfigError, printable, quoted
 from tokenway_common.config.deployment.draft import Draft, LoadedModel, explain
+from tokenway_common.config.deployment.field_reader import FieldReader, Rule
 from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
 from tokenway_common.config.engine.sidecar import option_name, read_sidecar
 from tokenway_common.config.ray.formats import RayModelReader
 from tokenway_common.config.reading.document import Node, read_document
-from tokenway_common.config.reading.field_reader import FieldReader, Rule
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | ModelConfig | Sequence["Source"]
 
