@@ -17,6 +17,26 @@ WORKER_STATE_CONNECTING: WorkerState
 WORKER_STATE_READY: WorkerState
 WORKER_STATE_DRAINING: WorkerState
 
+class ReloadRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReloadResponse(_message.Message):
+    __slots__ = ("changes",)
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, changes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DrainWorkerRequest(_message.Message):
+    __slots__ = ("worker",)
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    def __init__(self, worker: _Optional[str] = ...) -> None: ...
+
+class DrainWorkerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class ListWorkersRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -28,7 +48,7 @@ class ListWorkersResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("address", "state", "models", "boot_id", "fingerprint", "engine", "load", "cached_blocks", "last_error")
+    __slots__ = ("address", "state", "models", "boot_id", "fingerprint", "engine", "load", "cached_blocks", "last_error", "version")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +58,7 @@ class Worker(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     address: str
     state: WorkerState
     models: _containers.RepeatedScalarFieldContainer[str]
@@ -47,7 +68,8 @@ class Worker(_message.Message):
     load: Load
     cached_blocks: int
     last_error: str
-    def __init__(self, address: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., models: _Optional[_Iterable[str]] = ..., boot_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., engine: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., last_error: _Optional[str] = ...) -> None: ...
+    version: str
+    def __init__(self, address: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., models: _Optional[_Iterable[str]] = ..., boot_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., engine: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., last_error: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "pending_tokens", "used_blocks", "total_blocks")

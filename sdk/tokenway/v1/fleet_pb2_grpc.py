@@ -99,3 +99,128 @@ class FleetService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class AdminServiceStub(object):
+    """Changes the fleet while it serves. It needs the key of a tenant with `"admin": true`; a router
+    without a keys file allows it only if it listens on loopback. Others get PERMISSION_DENIED.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Reload = channel.unary_unary(
+                '/tokenway.v1.AdminService/Reload',
+                request_serializer=tokenway_dot_v1_dot_fleet__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=tokenway_dot_v1_dot_fleet__pb2.ReloadResponse.FromString,
+                _registered_method=True)
+        self.DrainWorker = channel.unary_unary(
+                '/tokenway.v1.AdminService/DrainWorker',
+                request_serializer=tokenway_dot_v1_dot_fleet__pb2.DrainWorkerRequest.SerializeToString,
+                response_deserializer=tokenway_dot_v1_dot_fleet__pb2.DrainWorkerResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServiceServicer(object):
+    """Changes the fleet while it serves. It needs the key of a tenant with `"admin": true`; a router
+    without a keys file allows it only if it listens on loopback. Others get PERMISSION_DENIED.
+    """
+
+    def Reload(self, request, context):
+        """Reads the configuration again, as SIGHUP does, and returns once every change is in force.
+        INVALID_ARGUMENT if it is refused, with the reason. The reload goes on if the caller leaves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainWorker(self, request, context):
+        """Gives a worker no more requests until it restarts, and returns once this router has none on it.
+        NOT_FOUND if no such worker is connected.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=tokenway_dot_v1_dot_fleet__pb2.ReloadRequest.FromString,
+                    response_serializer=tokenway_dot_v1_dot_fleet__pb2.ReloadResponse.SerializeToString,
+            ),
+            'DrainWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainWorker,
+                    request_deserializer=tokenway_dot_v1_dot_fleet__pb2.DrainWorkerRequest.FromString,
+                    response_serializer=tokenway_dot_v1_dot_fleet__pb2.DrainWorkerResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'tokenway.v1.AdminService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('tokenway.v1.AdminService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AdminService(object):
+    """Changes the fleet while it serves. It needs the key of a tenant with `"admin": true`; a router
+    without a keys file allows it only if it listens on loopback. Others get PERMISSION_DENIED.
+    """
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenway.v1.AdminService/Reload',
+            tokenway_dot_v1_dot_fleet__pb2.ReloadRequest.SerializeToString,
+            tokenway_dot_v1_dot_fleet__pb2.ReloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenway.v1.AdminService/DrainWorker',
+            tokenway_dot_v1_dot_fleet__pb2.DrainWorkerRequest.SerializeToString,
+            tokenway_dot_v1_dot_fleet__pb2.DrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -60,7 +60,8 @@ def tenants(tmp_path, **limits):
 async def test_every_rpc_and_route_but_health_needs_a_key(fleet, tmp_path):
     server = (await fleet.serving(Scripted(), tenants=tenants(tmp_path))).server
     http = await fleet.http(server)
-    assert (len(rpcs(pb, fleet_pb2)), len(routes(server)) >= 9) == (7, True)
+    assert len(rpcs(pb, fleet_pb2)) >= 9
+    assert len(routes(server)) >= 9
     for key in (None, "Bearer wrong", f"Basic {A}", f"Bearer {A}x", f"bearer {A}"):
         is_right = key == f"bearer {A}"
         for method in rpcs(pb, fleet_pb2):
