@@ -7,6 +7,25 @@ from pydantic import BeforeValidator, Field, model_validator
 from tokenway_common.config.reading.fields import AnyCase, Count, StrictModel, Text, Whole, listed
 from tokenway_common.link import limits
 
+ToolCallParser = Literal[
+    "hermes",
+    "qwen25",
+    "granite4",
+    "qwen3_coder",
+    "qwen3_xml",
+    "llama3_json",
+    "llama4_json",
+    "mistral",
+    "pythonic",
+    "llama4_pythonic",
+    "olmo3",
+    "granite",
+    "glm45",
+    "glm47",
+    "openai",
+]
+ReasoningParser = Literal["qwen3", "deepseek_r1", "glm45", "olmo3", "mistral", "openai_gptoss"]
+
 
 class SamplingDefaults(StrictModel):
     """What a request's unset fields fall back to."""
@@ -76,6 +95,12 @@ class EngineOptions(StrictModel):
     """Folder or Hub repository with the tokenizer. Default: the model's."""
     chat_template: Text | None = None
     """A Jinja chat template, or the path of one. Default: the tokenizer's."""
+    tool_call_parser: ToolCallParser | None = None
+    """Format in which the model writes tool calls. Default: found from the chat template."""
+    reasoning_parser: ReasoningParser | None = None
+    """Format in which the model writes its reasoning. Default: found from the chat template."""
+    enable_auto_tool_choice: bool | None = None
+    """Let the model decide whether to call a tool. Default: if its format is known."""
     revision: Text | None = None
     """Branch, tag or commit on the Hub. Default: `main`."""
     download_dir: Text | None = None

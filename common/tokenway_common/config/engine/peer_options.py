@@ -56,7 +56,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
         """enable_lora enable_expert_parallel enable_sleep_mode enable_prompt_embeds
         enable_log_requests skip_tokenizer_init disable_sliding_window calculate_kv_scales
         async_scheduling enable_torch_compile enable_dp_attention enable_mixed_chunk
-        enable_hierarchical_cache enable_auto_tool_choice enable_metrics is_embedding
+        enable_hierarchical_cache enable_metrics is_embedding
         disable_overlap_schedule worker_use_ray""".split(),
         (False,),
     ),
@@ -69,7 +69,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
         """quantization speculative_config speculative_model speculative_algorithm
         num_speculative_tokens distributed_executor_backend max_loras max_lora_rank lora_paths
         kv_transfer_config kv_events_config rope_scaling rope_theta tokenizer_revision
-        code_revision reasoning_parser tool_call_parser attention_backend sampling_backend
+        code_revision attention_backend sampling_backend
         max_seq_len_to_capture max_cudagraph_capture_size cudagraph_capture_sizes
         cuda_graph_max_bs max_prefill_tokens random_seed pooler_config logits_processors
         json_model_override_args hf_token hf_config_path preemption_mode scheduler_cls
