@@ -70,7 +70,7 @@ def _read(path: Path) -> _KeyFile:
     try:
         return _KeyFile.model_validate(parse_json(read_text(path)))
     except JsonError as error:
-        raise ConfigError(f"{name}: {str(error).partition(', found ')[0]}") from None
+        raise ConfigError(f"{name}: {error.without_quotes}") from None
     except ValidationError as error:
         problems = []
         for detail in error.errors():
