@@ -104,7 +104,7 @@ class RunResponse(_message.Message):
     def __init__(self, description: _Optional[_Union[Description, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., scheduled: _Optional[_Iterable[_Union[Scheduled, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., load: _Optional[_Union[_fleet_pb2.Load, _Mapping]] = ..., cache_changes: _Optional[_Iterable[_Union[CacheChange, _Mapping]]] = ..., draining: bool = ..., step: _Optional[int] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("boot_id", "model_names", "engine", "weights_digest", "fingerprint", "assets_digest", "vocab_size", "max_model_len", "max_logprobs", "block_size", "max_running", "batch_invariant", "features", "max_request_tokens")
+    __slots__ = ("boot_id", "model_names", "engine", "weights_digest", "fingerprint", "assets_digest", "vocab_size", "max_model_len", "max_logprobs", "block_size", "max_running", "batch_invariant", "features", "max_request_tokens", "ready_time_ns", "max_requests", "max_queued_tokens")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAMES_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,9 @@ class Description(_message.Message):
     BATCH_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    READY_TIME_NS_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     model_names: _containers.RepeatedScalarFieldContainer[str]
     engine: str
@@ -133,7 +136,10 @@ class Description(_message.Message):
     batch_invariant: bool
     features: _containers.RepeatedScalarFieldContainer[Feature]
     max_request_tokens: int
-    def __init__(self, boot_id: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., engine: _Optional[str] = ..., weights_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., assets_digest: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., max_running: _Optional[int] = ..., batch_invariant: bool = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ..., max_request_tokens: _Optional[int] = ...) -> None: ...
+    ready_time_ns: int
+    max_requests: int
+    max_queued_tokens: int
+    def __init__(self, boot_id: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., engine: _Optional[str] = ..., weights_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., assets_digest: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., max_running: _Optional[int] = ..., batch_invariant: bool = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ..., max_request_tokens: _Optional[int] = ..., ready_time_ns: _Optional[int] = ..., max_requests: _Optional[int] = ..., max_queued_tokens: _Optional[int] = ...) -> None: ...
 
 class Scheduled(_message.Message):
     __slots__ = ("id", "cached_tokens")
@@ -239,7 +245,7 @@ class TextAssets(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., default_max_tokens: _Optional[int] = ..., tool_call_parser: _Optional[str] = ..., reasoning_parser: _Optional[str] = ..., enable_auto_tool_choice: bool = ...) -> None: ...
 
 class ResumeState(_message.Message):
-    __slots__ = ("model", "weights_digest", "fingerprint", "reproducible", "sampling", "max_tokens", "template_time", "prompt_digest")
+    __slots__ = ("model", "weights_digest", "fingerprint", "reproducible", "sampling", "max_tokens", "template_time", "prompt_digest", "version", "request_digest")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +254,8 @@ class ResumeState(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_TIME_FIELD_NUMBER: _ClassVar[int]
     PROMPT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     model: str
     weights_digest: str
     fingerprint: str
@@ -256,4 +264,6 @@ class ResumeState(_message.Message):
     max_tokens: int
     template_time: int
     prompt_digest: bytes
-    def __init__(self, model: _Optional[str] = ..., weights_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., reproducible: bool = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., template_time: _Optional[int] = ..., prompt_digest: _Optional[bytes] = ...) -> None: ...
+    version: str
+    request_digest: bytes
+    def __init__(self, model: _Optional[str] = ..., weights_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., reproducible: bool = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., template_time: _Optional[int] = ..., prompt_digest: _Optional[bytes] = ..., version: _Optional[str] = ..., request_digest: _Optional[bytes] = ...) -> None: ...

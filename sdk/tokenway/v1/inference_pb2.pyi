@@ -217,16 +217,18 @@ class GenerateResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., started: _Optional[_Union[Started, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("model", "seed", "fingerprint", "resume_state")
+    __slots__ = ("model", "seed", "fingerprint", "resume_state", "version")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     RESUME_STATE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     model: str
     seed: int
     fingerprint: str
     resume_state: bytes
-    def __init__(self, model: _Optional[str] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., resume_state: _Optional[bytes] = ...) -> None: ...
+    version: str
+    def __init__(self, model: _Optional[str] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., resume_state: _Optional[bytes] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("text", "token_ids", "logprobs", "reasoning", "tool_calls", "prompt_logprobs", "resume_state", "parts")
@@ -395,7 +397,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "max_model_len", "vocab_size", "max_logprobs", "default_sampling", "ready_workers", "ongoing_requests")
+    __slots__ = ("name", "max_model_len", "vocab_size", "max_logprobs", "default_sampling", "ready_workers", "ongoing_requests", "versions", "load_error")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -403,6 +405,8 @@ class Model(_message.Message):
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     READY_WORKERS_FIELD_NUMBER: _ClassVar[int]
     ONGOING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ERROR_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_model_len: int
     vocab_size: int
@@ -410,4 +414,16 @@ class Model(_message.Message):
     default_sampling: Sampling
     ready_workers: int
     ongoing_requests: int
-    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., ready_workers: _Optional[int] = ..., ongoing_requests: _Optional[int] = ...) -> None: ...
+    versions: _containers.RepeatedCompositeFieldContainer[ModelVersion]
+    load_error: str
+    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., ready_workers: _Optional[int] = ..., ongoing_requests: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[ModelVersion, _Mapping]]] = ..., load_error: _Optional[str] = ...) -> None: ...
+
+class ModelVersion(_message.Message):
+    __slots__ = ("id", "ready_workers", "max_model_len")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    READY_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    ready_workers: int
+    max_model_len: int
+    def __init__(self, id: _Optional[str] = ..., ready_workers: _Optional[int] = ..., max_model_len: _Optional[int] = ...) -> None: ...
