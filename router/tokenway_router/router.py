@@ -16,12 +16,13 @@ from tokenway_router.access.quotas import Quotas
 from tokenway_router.access.tenants import ANONYMOUS, Tenant
 from tokenway_router.metrics import RouterMetrics
 from tokenway_router.models.catalog import Catalog
+from tokenway_router.models.version import ModelVersion
 from tokenway_router.placement.placement import Placer
 from tokenway_router.pool.discovery import Resolver, resolve_with_system
 from tokenway_router.pool.pool import Pool
 from tokenway_router.requests.call import Call
 from tokenway_router.requests.generation import Services
-from tokenway_router.requests.preparation import ServedModel, check_sizes
+from tokenway_router.requests.preparation import check_sizes
 from tokenway_router.settings import TICK_SECONDS, RouterSettings
 
 Reply = TypeVar("Reply")
@@ -64,7 +65,7 @@ class Router:
         return call
 
     async def tokenize(self, request: pb.TokenizeRequest, tenant: Tenant) -> pb.TokenizeResponse:
-        def encode(model: ServedModel) -> pb.TokenizeResponse:
+        def encode(model: ModelVersion) -> pb.TokenizeResponse:
             text, style, is_chat = model.text, model.config.prompt_format, request.HasField("chat")
             source = (
                 text.render(request.chat, style, int(time.time())) if is_chat else request.prompt
@@ -75,7 +76,7 @@ class Router:
                 ids = (
                     text.encode_chat(source, style, None) if is_chat else text.encode(source, True)
                 )
-            return pb.TokenizeResponse(token_ids=ids, max_model_len=model.worker.max_model_len)
+            return pb.TokenizeResponse(token_ids=ids, max_model_len=model.limits.max_model_len)
 
         check_sizes(request)
         return await self._with_text(request.model, tenant, request.ByteSize(), encode)
@@ -83,9 +84,9 @@ class Router:
     async def detokenize(
         self, request: pb.DetokenizeRequest, tenant: Tenant
     ) -> pb.DetokenizeResponse:
-        def decode(model: ServedModel) -> pb.DetokenizeResponse:
+        def decode(model: ModelVersion) -> pb.DetokenizeResponse:
             ids = list(request.token_ids)
-            check_token_ids("token_ids", ids, model.worker.vocab_size)
+            check_token_ids("token_ids", ids, model.limits.vocab_size)
             text = model.text.vocabulary.decode(ids, request.skip_special_tokens)
             return pb.DetokenizeResponse(text=text)
 
@@ -110,7 +111,7 @@ class Router:
         await asyncio.to_thread(self.services.tracing.close)
 
     async def _with_text(
-        self, asked: str, tenant: Tenant, size: int, work: Callable[[ServedModel], Reply]
+        self, asked: str, tenant: Tenant, size: int, work: Callable[[ModelVersion], Reply]
     ) -> Reply:
         services = self.services
         with contextlib.ExitStack() as held:

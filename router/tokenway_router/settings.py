@@ -1,7 +1,7 @@
-"""A router's settings."""
+"""A router's settings: a snapshot that a reload replaces whole."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tokenway.transport import ClientTls
 from tokenway_common.config.deployment.model_config import ModelConfig
@@ -15,7 +15,9 @@ TICK_SECONDS = 0.25
 @dataclass(frozen=True)
 class RouterSettings:
     workers: Sequence[str] = ()
+    """Addresses and DNS names."""
     models: Sequence[ModelConfig] = ()
+    """The declared models. Workers may serve others too."""
     host: str = "127.0.0.1"
     grpc_port: int = 50051
     http_port: int = 8000
@@ -35,3 +37,9 @@ class RouterSettings:
     dns_seconds: float = 2.0
     drain_seconds: float = 30.0
     max_connection_age_seconds: float | None = None
+    allowed_origins: tuple[str, ...] = ()
+    """The origins whose pages may call the HTTP API."""
+    standby_workers: Sequence[str] = ()
+    """Addresses that the router connects to, but uses only once a reload puts them in `workers`."""
+    load_errors: Mapping[str, str] = field(default_factory=dict)
+    """By declared model, why its workers cannot start."""

@@ -16,8 +16,8 @@ from tokenway.errors import (
 )
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_router.models.version import ModelVersion
 from tokenway_router.pool.pool import Pool
-from tokenway_router.requests.preparation import ServedModel
 from tokenway_router.settings import RouterSettings
 
 Found = TypeVar("Found")
@@ -60,7 +60,7 @@ class Catalog:
             return name
         raise unavailable("no worker has connected; `tokenway status` shows why")
 
-    async def served(self, name: str, weights: str = "") -> ServedModel:
+    async def served(self, name: str, weights: str = "") -> ModelVersion:
         """Waits a bounded time for a worker."""
         seconds = self.wait_seconds(name)
         if not (workers := await self._wait_for(lambda: self._pool.serving(name), seconds)):
@@ -72,7 +72,7 @@ class Catalog:
         # While two versions share a name, this choice spreads requests over both.
         worker = min(workers, key=lambda each: (each.requests, each.last_chosen))
         config = self._declared.get(name, self._undeclared)
-        return ServedModel(name, worker.description, worker.text, config)
+        return ModelVersion(name, worker.description, worker.text, config)
 
     def list_models(self) -> list[pb.Model]:
         live = {name for w in self._pool.workers.values() for name in w.description.model_names}
@@ -114,7 +114,7 @@ class Catalog:
                 self._declared.get(first_name, self._undeclared),
                 workers[0].description,
             )
-            served = ServedModel(name, worker, workers[0].text, config)
+            served = ModelVersion(name, worker, workers[0].text, config)
             model.default_sampling.CopyFrom(served.default_sampling())
             model.max_model_len, model.vocab_size = worker.max_model_len, worker.vocab_size
             model.max_logprobs = worker.max_logprobs

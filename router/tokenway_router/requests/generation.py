@@ -25,11 +25,11 @@ from tokenway_router.access.quotas import Quotas
 from tokenway_router.access.tenants import Tenant
 from tokenway_router.metrics import RouterMetrics
 from tokenway_router.models.catalog import Catalog
+from tokenway_router.models.version import ModelVersion
 from tokenway_router.placement.placement import Placement, Placer
 from tokenway_router.pool.worker_view import WorkerView
 from tokenway_router.requests.preparation import (
     Prepared,
-    ServedModel,
     check_sizes,
     prepare,
     read_resume_state,
@@ -255,7 +255,7 @@ class Generation:
 
 
 def _prepare_and_replay(
-    request: pb.GenerateRequest, model: ServedModel, tenant: Tenant, state: link.ResumeState | None
+    request: pb.GenerateRequest, model: ModelVersion, tenant: Tenant, state: link.ResumeState | None
 ) -> tuple[Prepared, Transcript]:
     prepared = prepare(request, model, tenant, state)
     transcript = Transcript(prepared)

@@ -9,43 +9,24 @@ from google.protobuf.message import DecodeError
 
 from tokenway.errors import Reason, invalid
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import (
-    NEUTRAL_SAMPLING,
     check_count,
     check_job,
     check_prompt_length,
 )
 from tokenway_router.access.tenants import Tenant
+from tokenway_router.models.version import ModelVersion
 from tokenway_router.text.formats.reasoning import OPEN_TAG
 from tokenway_router.text.formats.tool_calls import forcing_grammar
-from tokenway_router.text.model_text import ModelText
 
 _LAST_TEMPLATE_TIME = 2**36
 
 
 @dataclass(frozen=True, slots=True)
-class ServedModel:
-    """A model as one of its workers serves it, with the settings declared for it."""
-
-    name: str
-    worker: link.Description
-    text: ModelText
-    config: ModelConfig
-
-    def default_sampling(self) -> pb.Sampling:
-        sampling = pb.Sampling()
-        declared = self.config.sampling.model_dump(exclude_none=True, exclude={"max_new_tokens"})
-        for layer in (NEUTRAL_SAMPLING, self.text.default_sampling, pb.Sampling(**declared)):
-            sampling.MergeFrom(layer)
-        return sampling
-
-
-@dataclass(frozen=True, slots=True)
 class Prepared:
-    model: ServedModel
+    model: ModelVersion
     job: link.Job
     state: link.ResumeState
     stops: list[str]
@@ -99,7 +80,7 @@ def read_resume_state(request: pb.GenerateRequest) -> link.ResumeState | None:
 
 
 def prepare(
-    request: pb.GenerateRequest, model: ServedModel, tenant: Tenant, state: link.ResumeState | None
+    request: pb.GenerateRequest, model: ModelVersion, tenant: Tenant, state: link.ResumeState | None
 ) -> Prepared:
     now = state.template_time if state else int(time.time())
     job = link.Job(
@@ -127,7 +108,7 @@ def prepare(
     job.max_tokens = state.max_tokens
     _add_constraint(job, request)
     stops = _add_stops(job, request, model)
-    check_job(job, model.worker)
+    check_job(job, model.limits)
 
     chat, reasoning = request.chat, None
     if request.HasField("chat") and model.text.templates.has_reasoning:
@@ -145,9 +126,9 @@ def prepare(
     )
 
 
-def _add_prompt(job: link.Job, request: pb.GenerateRequest, model: ServedModel, now: int) -> str:
+def _add_prompt(job: link.Job, request: pb.GenerateRequest, model: ModelVersion, now: int) -> str:
     """Returns the text of a chat."""
-    context, style, rendered = model.worker.max_model_len, model.config.prompt_format, ""
+    context, style, rendered = model.limits.max_model_len, model.config.prompt_format, ""
     if request.HasField("chat"):
         rendered = model.text.render(request.chat, style, now)
         job.prompt_ids.extend(model.text.encode_chat(rendered, style, context))
@@ -159,19 +140,19 @@ def _add_prompt(job: link.Job, request: pb.GenerateRequest, model: ServedModel, 
     return rendered
 
 
-def _new_state(request: pb.GenerateRequest, model: ServedModel, prompt: int) -> link.ResumeState:
+def _new_state(request: pb.GenerateRequest, model: ModelVersion, prompt: int) -> link.ResumeState:
     sampling = model.default_sampling()
     sampling.seed = secrets.randbits(53)
     sampling.MergeFrom(request.sampling)
     sampling.ClearField("logit_bias")
     max_tokens = request.stopping.max_tokens
     if not request.stopping.HasField("max_tokens"):
-        room = max(1, model.worker.max_request_tokens - prompt)
+        room = max(1, model.limits.max_request_tokens - prompt)
         default = model.config.sampling.max_new_tokens or model.text.default_max_tokens or room
         max_tokens = min(room, max(default, request.stopping.min_tokens))
     return link.ResumeState(
         model=model.name,
-        weights_digest=model.worker.weights_digest,
+        weights_digest=model.limits.weights_digest,
         sampling=sampling,
         max_tokens=max_tokens,
         reproducible=True,
@@ -201,7 +182,7 @@ def _add_constraint(job: link.Job, request: pb.GenerateRequest) -> None:
         )
 
 
-def _add_stops(job: link.Job, request: pb.GenerateRequest, model: ServedModel) -> list[str]:
+def _add_stops(job: link.Job, request: pb.GenerateRequest, model: ModelVersion) -> list[str]:
     """Returns the stop texts. Special tokens have no text in an answer, so they stop by id."""
     special_ids = model.text.vocabulary.special_ids
     stops = list(dict.fromkeys([*request.stopping.stop, *model.config.stop]))

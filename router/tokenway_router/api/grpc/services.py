@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import urllib.parse
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 
@@ -15,13 +14,11 @@ from tokenway.errors import (
     quoted,
     unavailable,
 )
-from tokenway.transport import FIELD_KEY, PUSHBACK_KEY, REASON_KEY
 from tokenway.v1 import fleet_pb2, fleet_pb2_grpc, inference_pb2_grpc
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_router.api.grpc.context import Context, abort, metadata
 from tokenway_router.requests.call import CANCELLED, Call, new_request_id
 from tokenway_router.router import Router
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 SERVICE_NAMES = (
     pb.DESCRIPTOR.services_by_name["InferenceService"].full_name,
@@ -36,53 +33,53 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self._router = router
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        metadata = _metadata(context)
-        request_id = request.request_id or metadata.get("x-request-id") or new_request_id()
+        headers = metadata(context)
+        request_id = request.request_id or headers.get("x-request-id") or new_request_id()
         request.request_id = printable(request_id)
-        tenant = self._router.authenticate(metadata.get("authorization", ""))
+        tenant = self._router.authenticate(headers.get("authorization", ""))
         with self._router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
-            call.submit(request, _time_left(context), metadata.get("traceparent", ""))
+            call.submit(request, _time_left(context), headers.get("traceparent", ""))
             while call.generations:
                 for event in (await call.collect()).responses or [_heartbeat(request.request_id)]:
                     if event.HasField("failed"):
-                        await _abort(context, TokenwayError.from_proto(event.failed), request_id)
+                        await abort(context, TokenwayError.from_proto(event.failed), request_id)
                     await context.write(event)
 
     async def GenerateMany(self, _commands: object, context: Context) -> None:
-        metadata = _metadata(context)
-        tenant = self._router.authenticate(metadata.get("authorization", ""))
+        headers = metadata(context)
+        tenant = self._router.authenticate(headers.get("authorization", ""))
         with self._router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
-            reader = _CommandReader(call, context, metadata.get("traceparent", ""))
+            reader = _CommandReader(call, context, headers.get("traceparent", ""))
             try:
                 while call.generations or not reader.has_ended:
                     collected = await call.collect()
                     if reader.error:
-                        await _abort(context, reader.error)
+                        await abort(context, reader.error)
                     if not (collected.responses or reader.has_ended):
                         collected.responses.append(_heartbeat(""))
                     for batch in _within_limit(collected):
                         await context.write(batch)
                     reader.has_room.set()
                     if self._router.draining and not (call.generations or reader.has_ended):
-                        await _abort(context, unavailable("the router is shutting down"))
+                        await abort(context, unavailable("the router is shutting down"))
             finally:
                 reader.stop()
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        tenant = self._router.authenticate(_metadata(context).get("authorization", ""))
+        tenant = self._router.authenticate(metadata(context).get("authorization", ""))
         try:
             return await self._router.tokenize(request, tenant)
         except TokenwayError as error:
-            await _abort(context, error)
+            await abort(context, error)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
-        tenant = self._router.authenticate(_metadata(context).get("authorization", ""))
+        tenant = self._router.authenticate(metadata(context).get("authorization", ""))
         try:
             return await self._router.detokenize(request, tenant)
         except TokenwayError as error:
-            await _abort(context, error)
+            await abort(context, error)
 
     async def ListModels(self, _request: object, _context: Context) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=self._router.catalog.list_models())
@@ -116,7 +113,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
                 refusal = error
 
                 async def refuse(_requests: object, context: Context) -> None:
-                    await _abort(context, refusal)
+                    await abort(context, refusal)
 
                 return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(details)
@@ -171,10 +168,6 @@ class _CommandReader:
         self._call.submit(request, timeout, command.traceparent or self._traceparent)
 
 
-def _metadata(context: Context) -> dict[str, Any]:
-    return {key: value for key, value in context.invocation_metadata() or ()}  # noqa: C416
-
-
 def _time_left(context: Context) -> float | None:
     left: float | None = context.time_remaining()
     return None if left is None else max(left, 1e-6)
@@ -191,15 +184,3 @@ def _within_limit(batch: pb.GenerateManyResponse) -> Iterator[pb.GenerateManyRes
             yield from _within_limit(pb.GenerateManyResponse(responses=half))
     elif count:
         yield batch
-
-
-async def _abort(context: Context, error: TokenwayError, request_id: str = "-") -> NoReturn:
-    # The id also tells a client that this status is the router's, and not a proxy's cut.
-    trailers = [("x-request-id", urllib.parse.quote(printable(request_id)[:128]))]
-    trailers.append((REASON_KEY, error.reason.value))
-    if error.field:
-        trailers.append((FIELD_KEY, urllib.parse.quote(printable(error.field)[:128])))
-    if error.retry_after:
-        trailers.append((PUSHBACK_KEY, str(round(1000 * error.retry_after))))
-    await context.abort(error.code, printable(error.message)[:700], tuple(trailers))
-    raise AssertionError("abort always raises")

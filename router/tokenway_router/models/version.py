@@ -1,0 +1,58 @@
+"""A model's version: all that decides an answer, apart from the workers' arithmetic."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
+from tokenway_router.text.model_text import ModelText
+
+_SETTINGS_THAT_CHANGE_ANSWERS = {"prompt_format", "stop", "sampling"}
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """One set of weights with its tokenizer, its templates and the settings declared for it."""
+
+    name: str
+    limits: link.Description
+    """What its workers share, with the widest limits and all the features that any of them has."""
+    text: ModelText
+    config: ModelConfig
+
+    @cached_property
+    def id(self) -> str:
+        return version_id(self.limits, self.config)
+
+    def default_sampling(self) -> pb.Sampling:
+        """Return a new message with the values that a request's unset fields take."""
+        sampling = pb.Sampling()
+        sampling.CopyFrom(self._default_sampling)
+        return sampling
+
+    @cached_property
+    def _default_sampling(self) -> pb.Sampling:
+        declared = self.config.sampling.model_dump(exclude_none=True, exclude={"max_new_tokens"})
+        sampling = pb.Sampling()
+        for layer in (NEUTRAL_SAMPLING, self.text.default_sampling, pb.Sampling(**declared)):
+            sampling.MergeFrom(layer)
+        return sampling
+
+
+def version_id(worker: link.Description, config: ModelConfig) -> str:
+    """Name the version that a worker serves. It follows from content, so all routers agree."""
+    declared = config.model_dump(include=_SETTINGS_THAT_CHANGE_ANSWERS, exclude_defaults=True)
+    return _digest(worker.weights_digest, worker.assets_digest, declared)[:12]
+
+
+def public_fingerprint(version: str, arithmetic: str) -> str:
+    """The fingerprint that clients see. A worker's own covers only its arithmetic."""
+    return _digest(version, arithmetic)[:16]
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
