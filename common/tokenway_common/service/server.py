@@ -7,20 +7,18 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenway.errors import ServiceError
-from tokenway.transport import MESSAGE_OPTIONS, Options
+from tokenway.transport import KEEPALIVE_OPTIONS, MESSAGE_OPTIONS, Options
 from tokenway_common.service.tls import ServerTls
 
 _SERVER_OPTIONS: Options = [
     *MESSAGE_OPTIONS,
+    *KEEPALIVE_OPTIONS,
     # Otherwise a second server on the port silently takes half of the connections.
     ("grpc.so_reuseport", 0),
     # Proxies ping quiet streams far more often than gRPC's default of five minutes allows.
     ("grpc.http2.min_ping_interval_without_data_ms", 100),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
-    # Frees the requests of a peer that vanished without closing its connection.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
     # Past 1,000 calls that no handler has picked up, gRPC would cancel new ones at random.
     ("grpc.server.max_pending_requests", 10_000),
     ("grpc.server.max_pending_requests_hard_limit", 20_000),
@@ -28,7 +26,7 @@ _SERVER_OPTIONS: Options = [
 
 
 class GrpcServer:
-    """Live from `start`; ready only once `set_ready` says so."""
+    """A listener that is live from `start`, and ready once `set_ready` says so."""
 
     def __init__(
         self,
@@ -63,8 +61,9 @@ class GrpcServer:
 
     async def set_ready(self, ready: bool) -> None:
         response = health_pb2.HealthCheckResponse
+        status = response.SERVING if ready else response.NOT_SERVING
         for name in self._readiness_names:
-            await self._health.set(name, response.SERVING if ready else response.NOT_SERVING)
+            await self._health.set(name, status)
 
     async def stop(self, grace: float = 1.0) -> None:
         await self.grpc.stop(grace)

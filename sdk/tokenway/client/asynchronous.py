@@ -1,32 +1,28 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, Sequence
+from typing import Self, Unpack
 
 import grpc
 
-from tokenway.client import resumption
+from tokenway.client import queries
 from tokenway.client.answer import Answer
-from tokenway.client.request import (
-    GenerateOptions,
-    Input,
-    Message,
-    build_request,
-    build_tokenize_request,
-)
-from tokenway.errors import unavailable
+from tokenway.client.queries import Attempts, Query, Result
+from tokenway.client.request import GenerateOptions, Input, Message, build_request
+from tokenway.client.resumption import Resumption
+from tokenway.client.routers import Routers
 from tokenway.transport import ClientTls, open_async_channel
-from tokenway.v1 import fleet_pb2, fleet_pb2_grpc, inference_pb2_grpc
+from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
 
 
 class AsyncStream:
     """An answer's deltas. Closing it, or leaving its `async with` block, cancels the request."""
 
-    def __init__(self, deltas: AsyncGenerator[pb.Delta, None], answer: Answer) -> None:
-        self._deltas = deltas
-        self.answer = answer
+    def __init__(self, resumption: Resumption) -> None:
+        self.answer = resumption.answer
+        self._deltas = _deltas(resumption)
 
     def __aiter__(self) -> Self:
         return self
@@ -55,11 +51,8 @@ class AsyncClient:
         tls: ClientTls | None = None,
         resume_timeout: float = 30.0,
     ) -> None:
-        self._channels = [open_async_channel(each, tls) for each in resumption.target_list(target)]
-        self._stubs = [inference_pb2_grpc.InferenceServiceStub(c) for c in self._channels]
-        self._api_key = api_key
+        self._routers = Routers(target, open_async_channel, api_key, tls)
         self._resume_timeout = resume_timeout
-        self._current = 0
 
     def stream(
         self,
@@ -70,10 +63,14 @@ class AsyncClient:
         **options: Unpack[GenerateOptions],
     ) -> AsyncStream:
         """Stream an answer. The request is sent when iteration begins."""
-        request = build_request(input, options)
-        plan = resumption.Resumption(request, timeout, self._resume_timeout, len(self._stubs))
-        metadata = resumption.call_metadata(self._api_key, traceparent)
-        return AsyncStream(self._deltas(plan, metadata), plan.answer)
+        resumption = Resumption(
+            self._routers,
+            build_request(input, options),
+            timeout=timeout,
+            resume_timeout=self._resume_timeout,
+            traceparent=traceparent,
+        )
+        return AsyncStream(resumption)
 
     async def generate(
         self,
@@ -91,25 +88,20 @@ class AsyncClient:
         return stream.answer
 
     async def tokenize(self, input: str | Sequence[Message], *, model: str = "") -> list[int]:
-        request = build_tokenize_request(input, model)
-        return list((await self._ask(lambda at: self._stubs[at].Tokenize, request)).token_ids)
+        """The token ids of a text, or of a chat as the model would be prompted with it."""
+        return await self._ask(queries.tokenize(input, model))
 
     async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
-        request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
-        return str((await self._ask(lambda at: self._stubs[at].Detokenize, request)).text)
+        return await self._ask(queries.detokenize(token_ids, model))
 
     async def list_models(self) -> list[pb.Model]:
-        reply = await self._ask(lambda at: self._stubs[at].ListModels, pb.ListModelsRequest())
-        return list(reply.models)
+        return await self._ask(queries.list_models())
 
     async def list_workers(self) -> list[fleet_pb2.Worker]:
-        def method(at: int) -> Any:
-            return fleet_pb2_grpc.FleetServiceStub(self._channels[at]).ListWorkers
-
-        return list((await self._ask(method, fleet_pb2.ListWorkersRequest())).workers)
+        return await self._ask(queries.list_workers())
 
     async def close(self) -> None:
-        for channel in self._channels:
+        for channel in self._routers.channels:
             await channel.close()
 
     async def __aenter__(self) -> Self:
@@ -118,36 +110,21 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _deltas(
-        self, plan: resumption.Resumption, metadata: resumption.Metadata
-    ) -> AsyncGenerator[pb.Delta, None]:
-        at = self._current
+    async def _ask(self, query: Query[Result]) -> Result:
+        attempts = Attempts(self._routers, query)
         while True:
-            call = self._stubs[at].Generate(
-                plan.next_request(), timeout=plan.time_left(), metadata=metadata
-            )
-            failure = unavailable(resumption.CUT_SHORT)
             try:
-                async for response in call:
-                    if (delta := plan.receive(response)) is not None:
-                        yield delta
+                return query.read(await attempts.send())
             except grpc.RpcError as error:
-                failure = resumption.from_rpc_error(error)
-            finally:
-                call.cancel()
-            if plan.answer.finish_reason:
-                return
-            await asyncio.sleep(plan.pause_after(failure))
-            at = self._current = (at + 1) % len(self._stubs)
+                attempts.move_on(error)
 
-    async def _ask(self, method: Callable[[int], Any], request: object) -> Any:
-        metadata = resumption.call_metadata(self._api_key)
-        for at in resumption.rotation(self._current, len(self._stubs)):
-            try:
-                call = method(at)(request, timeout=resumption.UNARY_TIMEOUT, metadata=metadata)
-                return await call
-            except grpc.RpcError as error:
-                failure = resumption.from_rpc_error(error)
-            if failure.code is not grpc.StatusCode.UNAVAILABLE:
-                break
-        raise failure
+
+async def _deltas(resumption: Resumption) -> AsyncGenerator[pb.Delta, None]:
+    while True:
+        with resumption.call() as responses:
+            async for response in responses:
+                if resumption.receive(response):
+                    yield response.delta
+        if resumption.answer.finish_reason:
+            return
+        await asyncio.sleep(resumption.pause_before_retry())

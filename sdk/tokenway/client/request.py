@@ -47,28 +47,28 @@ class GenerateOptions(TypedDict, total=False):
 
 
 _CHAT_OPTIONS = ("tools", "tool_choice", "template_kwargs")
+# The part of a request that holds each option, unless it stands at the top.
+_PARTS = {
+    **dict.fromkeys(pb.Sampling.DESCRIPTOR.fields_by_name, "sampling"),
+    **dict.fromkeys(pb.Stopping.DESCRIPTOR.fields_by_name, "stopping"),
+    **dict.fromkeys(pb.Constraint.DESCRIPTOR.fields_by_name, "constraint"),
+}
 
 
 def build_request(source: Input, options: GenerateOptions) -> pb.GenerateRequest:
-    values: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-    if unknown := values.keys() - GenerateOptions.__optional_keys__:
+    """Raises `TypeError` for an unknown option, and `TokenwayError` for a wrong value."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if unknown := given.keys() - GenerateOptions.__optional_keys__:
         raise TypeError(f"unknown option: {', '.join(sorted(unknown))}")
-    if len(constraints := values.keys() & pb.Constraint.DESCRIPTOR.fields_by_name.keys()) > 1:
-        raise invalid(f"only one constraint can be given, not {' and '.join(sorted(constraints))}")
-    request = _with_input(source, {key: values.pop(key) for key in _CHAT_OPTIONS if key in values})
-    if isinstance(values.get("stop"), str):
-        values["stop"] = [values["stop"]]
-    if not isinstance(values.get("json_schema", ""), str):
-        values["json_schema"] = json.dumps(values["json_schema"])
-    if "choice" in values:
-        values["choice"] = pb.Choice(options=values["choice"])
-    for name, value in values.items():
-        fields: dict[str, Any] = {name: value}
-        for part in ("sampling", "stopping", "constraint"):
-            if name in getattr(request, part).DESCRIPTOR.fields_by_name:
-                fields = {part: fields}
+    constraints = sorted(name for name in given if _PARTS.get(name) == "constraint")
+    if len(constraints) > 1:
+        cause = f"only one constraint can be given, not {' and '.join(constraints)}"
+        raise invalid(cause, field="constraint")
+    chat_options = {name: given.pop(name) for name in _CHAT_OPTIONS if name in given}
+    request = _with_input(source, chat_options)
+    for name, value in given.items():
         try:
-            request.MergeFrom(pb.GenerateRequest(**fields))
+            request.MergeFrom(_with_option(name, value))
         except (TypeError, ValueError) as error:
             raise invalid(f"{name}: {error}", field=name) from None
     return request
@@ -80,11 +80,25 @@ def build_tokenize_request(source: str | Sequence[Message], model: str) -> pb.To
     return pb.TokenizeRequest(model=model, chat=_chat(source, {}))
 
 
+def _with_option(name: str, value: object) -> pb.GenerateRequest:
+    if name == "stop" and isinstance(value, str):
+        value = [value]
+    elif name == "json_schema" and not isinstance(value, str):
+        value = json.dumps(value)
+    elif name == "choice":
+        value = {"options": value}
+    fields: dict[str, Any] = {name: value}
+    if name in _PARTS:
+        fields = {_PARTS[name]: fields}
+    return pb.GenerateRequest(**fields)
+
+
 def _with_input(source: Any, chat_options: dict[str, Any]) -> pb.GenerateRequest:
     if not isinstance(source, str) and len(source) and isinstance(source[0], Mapping):
         return pb.GenerateRequest(chat=_chat(source, chat_options))
     if chat_options:
-        raise invalid(f"{', '.join(chat_options)} needs chat messages as the input")
+        names = list(chat_options)
+        raise invalid(f"{', '.join(names)} needs chat messages as the input", field=names[0])
     if isinstance(source, str):
         return pb.GenerateRequest(prompt=source)
     try:

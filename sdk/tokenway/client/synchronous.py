@@ -1,32 +1,28 @@
 """The blocking client."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import Generator, Sequence
+from typing import Self, Unpack
 
 import grpc
 
-from tokenway.client import resumption
+from tokenway.client import queries
 from tokenway.client.answer import Answer
-from tokenway.client.request import (
-    GenerateOptions,
-    Input,
-    Message,
-    build_request,
-    build_tokenize_request,
-)
-from tokenway.errors import unavailable
+from tokenway.client.queries import Attempts, Query, Result
+from tokenway.client.request import GenerateOptions, Input, Message, build_request
+from tokenway.client.resumption import Resumption
+from tokenway.client.routers import Routers
 from tokenway.transport import ClientTls, open_channel
-from tokenway.v1 import fleet_pb2, fleet_pb2_grpc, inference_pb2_grpc
+from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
 
 
 class Stream:
     """An answer's deltas. Closing it, or leaving its `with` block, cancels the request."""
 
-    def __init__(self, deltas: Generator[pb.Delta, None, None], answer: Answer) -> None:
-        self._deltas = deltas
-        self.answer = answer
+    def __init__(self, resumption: Resumption) -> None:
+        self.answer = resumption.answer
+        self._deltas = _deltas(resumption)
 
     def __iter__(self) -> Self:
         return self
@@ -58,11 +54,8 @@ class Client:
         tls: ClientTls | None = None,
         resume_timeout: float = 30.0,
     ) -> None:
-        self._channels = [open_channel(each, tls) for each in resumption.target_list(target)]
-        self._stubs = [inference_pb2_grpc.InferenceServiceStub(c) for c in self._channels]
-        self._api_key = api_key
+        self._routers = Routers(target, open_channel, api_key, tls)
         self._resume_timeout = resume_timeout
-        self._current = 0
 
     def stream(
         self,
@@ -73,10 +66,14 @@ class Client:
         **options: Unpack[GenerateOptions],
     ) -> Stream:
         """Stream an answer. The request is sent when iteration begins."""
-        request = build_request(input, options)
-        plan = resumption.Resumption(request, timeout, self._resume_timeout, len(self._stubs))
-        metadata = resumption.call_metadata(self._api_key, traceparent)
-        return Stream(self._deltas(plan, metadata), plan.answer)
+        resumption = Resumption(
+            self._routers,
+            build_request(input, options),
+            timeout=timeout,
+            resume_timeout=self._resume_timeout,
+            traceparent=traceparent,
+        )
+        return Stream(resumption)
 
     def generate(
         self,
@@ -93,24 +90,20 @@ class Client:
         return stream.answer
 
     def tokenize(self, input: str | Sequence[Message], *, model: str = "") -> list[int]:
-        request = build_tokenize_request(input, model)
-        return list(self._ask(lambda at: self._stubs[at].Tokenize, request).token_ids)
+        """The token ids of a text, or of a chat as the model would be prompted with it."""
+        return self._ask(queries.tokenize(input, model))
 
     def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
-        request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
-        return str(self._ask(lambda at: self._stubs[at].Detokenize, request).text)
+        return self._ask(queries.detokenize(token_ids, model))
 
     def list_models(self) -> list[pb.Model]:
-        return list(self._ask(lambda at: self._stubs[at].ListModels, pb.ListModelsRequest()).models)
+        return self._ask(queries.list_models())
 
     def list_workers(self) -> list[fleet_pb2.Worker]:
-        def method(at: int) -> Any:
-            return fleet_pb2_grpc.FleetServiceStub(self._channels[at]).ListWorkers
-
-        return list(self._ask(method, fleet_pb2.ListWorkersRequest()).workers)
+        return self._ask(queries.list_workers())
 
     def close(self) -> None:
-        for channel in self._channels:
+        for channel in self._routers.channels:
             channel.close()
 
     def __enter__(self) -> Self:
@@ -119,35 +112,21 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _deltas(
-        self, plan: resumption.Resumption, metadata: resumption.Metadata
-    ) -> Generator[pb.Delta, None, None]:
-        at = self._current
+    def _ask(self, query: Query[Result]) -> Result:
+        attempts = Attempts(self._routers, query)
         while True:
-            call = self._stubs[at].Generate(
-                plan.next_request(), timeout=plan.time_left(), metadata=metadata
-            )
-            failure = unavailable(resumption.CUT_SHORT)
             try:
-                for response in call:
-                    if (delta := plan.receive(response)) is not None:
-                        yield delta
+                return query.read(attempts.send())
             except grpc.RpcError as error:
-                failure = resumption.from_rpc_error(error)
-            finally:
-                call.cancel()
-            if plan.answer.finish_reason:
-                return
-            time.sleep(plan.pause_after(failure))
-            at = self._current = (at + 1) % len(self._stubs)
+                attempts.move_on(error)
 
-    def _ask(self, method: Callable[[int], Any], request: object) -> Any:
-        metadata = resumption.call_metadata(self._api_key)
-        for at in resumption.rotation(self._current, len(self._stubs)):
-            try:
-                return method(at)(request, timeout=resumption.UNARY_TIMEOUT, metadata=metadata)
-            except grpc.RpcError as error:
-                failure = resumption.from_rpc_error(error)
-            if failure.code is not grpc.StatusCode.UNAVAILABLE:
-                break
-        raise failure
+
+def _deltas(resumption: Resumption) -> Generator[pb.Delta, None, None]:
+    while True:
+        with resumption.call() as responses:
+            for response in responses:
+                if resumption.receive(response):
+                    yield response.delta
+        if resumption.answer.finish_reason:
+            return
+        time.sleep(resumption.pause_before_retry())

@@ -1,0 +1,83 @@
+"""The calls that have a single reply, and which routers they try, apart from any waiting."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import grpc
+from google.protobuf.message import Message as Proto
+
+from tokenway.client.request import Message, build_tokenize_request
+from tokenway.client.routers import Routers, Stubs
+from tokenway.transport import error_from_rpc
+from tokenway.v1 import fleet_pb2
+from tokenway.v1 import inference_pb2 as pb
+
+Result = TypeVar("Result")
+
+_TIMEOUT_SECONDS = 600.0  # Tokenizing for a model at zero replicas waits for its first worker.
+
+
+@dataclass(frozen=True)
+class Query(Generic[Result]):
+    """A request, the method that takes it, and how to read the result from its reply."""
+
+    request: Proto
+    method: Callable[[Stubs], Callable[..., Any]]
+    read: Callable[[Any], Result]
+
+
+def tokenize(source: str | Sequence[Message], model: str) -> Query[list[int]]:
+    return Query(
+        build_tokenize_request(source, model),
+        method=lambda stubs: stubs.inference.Tokenize,
+        read=lambda reply: list(reply.token_ids),
+    )
+
+
+def detokenize(token_ids: Sequence[int], model: str) -> Query[str]:
+    return Query(
+        pb.DetokenizeRequest(model=model, token_ids=token_ids),
+        method=lambda stubs: stubs.inference.Detokenize,
+        read=lambda reply: reply.text,
+    )
+
+
+def list_models() -> Query[list[pb.Model]]:
+    return Query(
+        pb.ListModelsRequest(),
+        method=lambda stubs: stubs.inference.ListModels,
+        read=lambda reply: list(reply.models),
+    )
+
+
+def list_workers() -> Query[list[fleet_pb2.Worker]]:
+    return Query(
+        fleet_pb2.ListWorkersRequest(),
+        method=lambda stubs: stubs.fleet.ListWorkers,
+        read=lambda reply: list(reply.workers),
+    )
+
+
+class Attempts:
+    """Sends a query to one router after another, each at most once."""
+
+    def __init__(self, routers: Routers[Any], query: Query[Any]) -> None:
+        self._routers = routers
+        self._query = query
+        self._index = routers.current
+        self._untried = len(routers)
+
+    def send(self) -> Any:
+        """The reply from a blocking channel, or its awaitable from an asyncio one."""
+        self._untried -= 1
+        method = self._query.method(self._routers.stubs[self._index])
+        metadata = self._routers.metadata()
+        return method(self._query.request, timeout=_TIMEOUT_SECONDS, metadata=metadata)
+
+    def move_on(self, error: grpc.RpcError) -> None:
+        """Turn to the next router, or raise `TokenwayError` if that cannot help."""
+        failure = error_from_rpc(error)
+        if failure.code is not grpc.StatusCode.UNAVAILABLE or not self._untried:
+            raise failure from None
+        self._index = self._routers.leave(self._index)
