@@ -1,12 +1,18 @@
 """What makes a job valid. The router checks it, and the worker checks it again."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenway.errors import Reason, context_exceeded, invalid, unsupported
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
+
+
+class _Range(NamedTuple):
+    lowest: float
+    highest: float
+
 
 GREEDY_BELOW = 1e-5
 NEUTRAL_SAMPLING = pb.Sampling(
@@ -21,34 +27,31 @@ NEUTRAL_SAMPLING = pb.Sampling(
 # For llguidance. Given free rein, a small model can fill its whole answer with white space.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _RANGES = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "top_k": (-1, 2**31 - 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
+    "temperature": _Range(0, 100),
+    "top_p": _Range(0, 1),
+    "top_k": _Range(-1, 2**31 - 1),
+    "min_p": _Range(0, 1),
+    "repetition_penalty": _Range(0.01, 100),
+    "presence_penalty": _Range(-2, 2),
+    "frequency_penalty": _Range(-2, 2),
 }
 SAMPLING_SETTINGS = tuple(_RANGES)
 
 
 def check_job(job: link.Job, worker: link.Description) -> None:
-    """Raise INVALID_ARGUMENT, naming the field, unless this worker can run this job."""
+    """Raise INVALID_ARGUMENT, naming the field, unless this worker can run this job.
+
+    The length of each list is checked before any of its entries is read.
+    """
     check_prompt_length(len(job.prompt_ids), worker.max_model_len)
+    _check_lengths(job, worker)
+    check_count("logit_bias", len(job.sampling.logit_bias), limits.LOGIT_BIASES)
+    check_count("stop_token_ids", len(job.stop_token_ids), limits.JOB_STOP_TOKEN_IDS)
     check_token_ids("token_ids", job.prompt_ids, worker.vocab_size)
     check_token_ids("resume.token_ids", job.generated_ids, worker.vocab_size)
-    _check_sampling(job.sampling)
-    check_count("logit_bias", len(job.sampling.logit_bias), limits.LOGIT_BIASES)
     check_token_ids("logit_bias", list(job.sampling.logit_bias), worker.vocab_size)
     check_token_ids("stop_token_ids", job.stop_token_ids, worker.vocab_size)
-    _check_lengths(job, worker.max_model_len)
-    if (needed := len(job.prompt_ids) + job.max_tokens) > worker.max_request_tokens:
-        raise invalid(
-            f"the prompt and max_tokens need {needed} tokens, but the worker's KV pool holds "
-            f"{worker.max_request_tokens}; ask for fewer, or raise kv_cache_memory_bytes",
-            field="max_tokens",
-            reason=Reason.TOO_LARGE,
-        )
+    _check_sampling(job.sampling)
     _check_range("logprobs", job.logprobs, 0, worker.max_logprobs)
     _check_range("prompt_logprobs", job.prompt_logprobs, 0, worker.max_logprobs)
     if job.constraint.ByteSize() > limits.CONSTRAINT_BYTES:
@@ -57,24 +60,32 @@ def check_job(job: link.Job, worker: link.Description) -> None:
             field="constraint",
             reason=Reason.TOO_LARGE,
         )
-    resumes_constraint = job.HasField("constraint") and len(job.generated_ids) > 0
-    for name, feature, used in (
-        ("priority", link.FEATURE_PRIORITY, job.priority != 0),
-        ("prompt_logprobs", link.FEATURE_PROMPT_LOGPROBS, job.HasField("prompt_logprobs")),
-        ("constraint", link.FEATURE_CONSTRAINT, job.HasField("constraint")),
-        ("logit_bias", link.FEATURE_LOGIT_BIAS, len(job.sampling.logit_bias) > 0),
-        ("min_p", link.FEATURE_MIN_P, job.sampling.min_p != 0),
-        ("resume with a constraint", link.FEATURE_CONSTRAINT_RESUME, resumes_constraint),
-    ):
-        if used and feature not in worker.features:
-            raise unsupported(
-                f"{name} is not supported by this model's engine ({worker.engine})", field=name
-            )
+    _check_features(job, worker)
+
+
+def _check_features(job: link.Job, worker: link.Description) -> None:
+    def require(feature: int, field: str, what: str = "") -> None:
+        if feature not in worker.features:
+            cause = f"{what or field} is not supported by this model's engine ({worker.engine})"
+            raise unsupported(cause, field=field)
+
+    if job.priority:
+        require(link.FEATURE_PRIORITY, "priority")
+    if job.HasField("prompt_logprobs"):
+        require(link.FEATURE_PROMPT_LOGPROBS, "prompt_logprobs")
+    if job.HasField("constraint"):
+        require(link.FEATURE_CONSTRAINT, "constraint")
+    if job.sampling.logit_bias:
+        require(link.FEATURE_LOGIT_BIAS, "logit_bias")
+    if job.sampling.min_p:
+        require(link.FEATURE_MIN_P, "min_p")
+    if job.HasField("constraint") and job.generated_ids:
+        require(link.FEATURE_CONSTRAINT_RESUME, "resume", "resume with a constraint")
 
 
 def _check_sampling(sampling: pb.Sampling) -> None:
-    for name, (low, high) in _RANGES.items():
-        _check_range(name, getattr(sampling, name), low, high)
+    for name, allowed in _RANGES.items():
+        _check_range(name, getattr(sampling, name), allowed.lowest, allowed.highest)
     if sampling.top_p == 0:
         raise invalid("top_p must be above 0", field="top_p")
     for bias in sampling.logit_bias.values():
@@ -105,17 +116,27 @@ def check_count(name: str, count: int, limit: int) -> None:
         )
 
 
-def _check_lengths(job: link.Job, max_model_len: int) -> None:
-    room = max_model_len - len(job.prompt_ids)
+def _check_lengths(job: link.Job, worker: link.Description) -> None:
+    prompt_tokens = len(job.prompt_ids)
+    room = worker.max_model_len - prompt_tokens
     if job.max_tokens > room:
         raise context_exceeded(
-            f"max_tokens is {job.max_tokens}, but a prompt of {len(job.prompt_ids)} tokens leaves "
-            f"{room} in the model's context of {max_model_len} (max_model_len)",
+            f"max_tokens is {job.max_tokens}, but a prompt of {prompt_tokens} tokens leaves "
+            f"{room} in the model's context of {worker.max_model_len} (max_model_len)",
             field="max_tokens",
         )
-    _check_range("max_tokens", job.max_tokens, 0 if job.HasField("prompt_logprobs") else 1, room)
+    fewest = 0 if job.HasField("prompt_logprobs") else 1
+    _check_range("max_tokens", job.max_tokens, fewest, room)
     _check_range("min_tokens", job.min_tokens, 0, job.max_tokens)
     check_count("resume.token_ids", len(job.generated_ids), job.max_tokens)
+    needed = prompt_tokens + job.max_tokens
+    if needed > worker.max_request_tokens:
+        raise invalid(
+            f"the prompt and max_tokens need {needed} tokens, but the worker's KV pool holds "
+            f"{worker.max_request_tokens}; ask for fewer, or raise kv_cache_memory_bytes",
+            field="max_tokens",
+            reason=Reason.TOO_LARGE,
+        )
 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:

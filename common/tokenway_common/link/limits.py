@@ -12,6 +12,7 @@ TOOLS = 128
 STOP_TEXTS = 32
 STOP_TEXT_LENGTH = 256
 STOP_TOKEN_IDS = 256
+JOB_STOP_TOKEN_IDS = 4096  # A job also lists the model's own.
 LOGIT_BIASES = 1024
 LOGPROBS = 128  # The most that a worker may offer.
 JSON_DEPTH = 64

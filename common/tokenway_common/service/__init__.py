@@ -1,1 +1,1 @@
-"""What makes a process a service: its gRPC server, TLS, logs, traces and shutdown."""
+"""What makes a process a service: its gRPC server, TLS, logs, traces and machine."""

@@ -15,6 +15,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class _Material:
+    """The files' contents at one moment."""
+
     cert: bytes
     key: bytes
     client_ca: bytes | None
@@ -22,11 +24,14 @@ class _Material:
 
 
 class ServerTls:
-    """With `client_ca`, clients must show a certificate that it signed."""
+    """A listener's TLS files. With `client_ca`, clients must show a certificate that it signed."""
 
     def __init__(self, cert: Path, key: Path, client_ca: Path | None = None) -> None:
-        self._cert, self._key, self.client_ca = cert, key, client_ca
-        self._stamp = self._file_stamp()
+        self.client_ca = client_ca
+        self._cert = cert
+        self._key = key
+        self._files = [path for path in (cert, key, client_ca) if path]
+        self._stamp = self._stamp_files()
         self._material = self._load()
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
@@ -38,8 +43,11 @@ class ServerTls:
 
         def before_handshake() -> grpc.ServerCertificateConfiguration | None:
             nonlocal served
-            previous, served = served, self._current()
-            return None if served is previous else configuration(served)
+            current = self._current()
+            if current is served:
+                return None
+            served = current
+            return configuration(current)
 
         return grpc.dynamic_ssl_server_credentials(
             configuration(served),
@@ -56,7 +64,7 @@ class ServerTls:
         return context
 
     def _current(self) -> _Material:
-        stamp = self._file_stamp()
+        stamp = self._stamp_files()
         if stamp != self._stamp:
             self._stamp = stamp
             try:
@@ -67,15 +75,17 @@ class ServerTls:
                 log.warning("keeping the previous certificate", cause=str(error))
         return self._material
 
-    def _file_stamp(self) -> list[tuple[int, int, int]]:
+    def _stamp_files(self) -> object:
+        """A value that changes whenever one of the files does."""
         try:
-            stats = [path.stat() for path in (self._cert, self._key, self.client_ca) if path]
+            stats = [path.stat() for path in self._files]
         except OSError:
             return []
         return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
     def _load(self) -> _Material:
-        cert, key = read_pem(self._cert), read_pem(self._key)
+        cert = read_pem(self._cert)
+        key = read_pem(self._key)
         client_ca = read_pem(self.client_ca) if self.client_ca else None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
@@ -84,6 +94,6 @@ class ServerTls:
                 context.load_verify_locations(self.client_ca)
                 context.verify_mode = ssl.CERT_REQUIRED
         except OSError as error:
-            files = ", ".join(printable(f) for f in (self._cert, self._key, self.client_ca) if f)
+            files = ", ".join(map(printable, self._files))
             raise ConfigError(f"{files}: not a certificate with its plain key ({error})") from None
         return _Material(cert, key, client_ca, context)

@@ -10,8 +10,9 @@ import prometheus_client
 import structlog
 
 from tokenway.errors import ServiceError
-from tokenway.transport import is_local, join_address
+from tokenway.transport import is_local
 from tokenway_common.link import worker_pb2_grpc
+from tokenway_common.service.addresses import join_address
 from tokenway_common.service.lifecycle import first_of
 from tokenway_common.service.server import GrpcServer
 from tokenway_common.service.tls import ServerTls

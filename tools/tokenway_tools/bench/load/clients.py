@@ -11,7 +11,7 @@ import aiohttp
 
 from tokenway import AsyncClient, TokenwayError
 from tokenway.errors import ServiceError
-from tokenway.transport import join_address
+from tokenway_common.service.addresses import join_address
 from tokenway_tools.bench.load.datasets import Prompt
 from tokenway_tools.cli import flags
 from tokenway_tools.redaction import redacted
