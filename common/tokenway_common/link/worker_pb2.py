@@ -26,7 +26,7 @@ from tokenway.v1 import fleet_pb2 as tokenway_dot_v1_dot_fleet__pb2
 from tokenway.v1 import inference_pb2 as tokenway_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tokenway_common/link/worker.proto\x12\x12tokenway.worker.v1\x1a\x17tokenway/v1/fleet.proto\x1a\x1btokenway/v1/inference.proto\"H\n\nRunRequest\x12)\n\x06starts\x18\x01 \x03(\x0b\x32\x19.tokenway.worker.v1.Start\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xa8\x01\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x03job\x18\x02 \x01(\x0b\x32\x17.tokenway.worker.v1.Job\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ntracestate\x18\x06 \x01(\tB\x12\n\x10_timeout_seconds\"\xe4\x02\n\x03Job\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x02 \x03(\x05\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.tokenway.v1.Sampling\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x12\n\nmin_tokens\x18\x05 \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12+\n\nconstraint\x18\t \x01(\x0b\x32\x17.tokenway.v1.Constraint\x12\x10\n\x08priority\x18\n \x01(\x05\x12\x0e\n\x06tenant\x18\x0b \x01(\t\x12\x12\n\ncache_salt\x18\x0c \x01(\x0c\x12\x10\n\x08unseeded\x18\r \x01(\x08\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x96\x03\n\x0bRunResponse\x12\x34\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x1f.tokenway.worker.v1.Description\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\x30\n\tscheduled\x18\x03 \x03(\x0b\x32\x1d.tokenway.worker.v1.Scheduled\x12;\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\".tokenway.worker.v1.PromptLogprobs\x12*\n\x06tokens\x18\x05 \x01(\x0b\x32\x1a.tokenway.worker.v1.Tokens\x12+\n\x07\x65ndings\x18\x06 \x03(\x0b\x32\x1a.tokenway.worker.v1.Ending\x12\x1f\n\x04load\x18\x07 \x01(\x0b\x32\x11.tokenway.v1.Load\x12\x36\n\rcache_changes\x18\x08 \x03(\x0b\x32\x1f.tokenway.worker.v1.CacheChange\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x0c\n\x04step\x18\n \x01(\x04\"\x9d\x03\n\x0b\x44\x65scription\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x13\n\x0bmodel_names\x18\x02 \x03(\t\x12\x0e\n\x06\x65ngine\x18\x03 \x01(\t\x12\x16\n\x0eweights_digest\x18\x04 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x15\n\rassets_digest\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\x05\x12\x15\n\rmax_model_len\x18\x08 \x01(\x05\x12\x14\n\x0cmax_logprobs\x18\t \x01(\x05\x12\x12\n\nblock_size\x18\n \x01(\x05\x12\x13\n\x0bmax_running\x18\x0b \x01(\x05\x12\x17\n\x0f\x62\x61tch_invariant\x18\x0c \x01(\x08\x12-\n\x08\x66\x65\x61tures\x18\r \x03(\x0e\x32\x1b.tokenway.worker.v1.Feature\x12\x1a\n\x12max_request_tokens\x18\x0e \x01(\x05\x12\x15\n\rready_time_ns\x18\x0f \x01(\x03\x12\x14\n\x0cmax_requests\x18\x10 \x01(\x05\x12\x19\n\x11max_queued_tokens\x18\x11 \x01(\x03\".\n\tScheduled\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"\\\n\x0ePromptLogprobs\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\x05\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.tokenway.v1.TokenLogprobs\"\xc4\x01\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x11\n\tpositions\x18\x03 \x03(\x05\x12:\n\x08logprobs\x18\x04 \x03(\x0b\x32(.tokenway.worker.v1.Tokens.LogprobsEntry\x1aK\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tokenway.v1.TokenLogprobs:\x02\x38\x01\"s\n\x06\x45nding\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x06reason\x18\x02 \x01(\x0e\x32\x19.tokenway.v1.FinishReasonH\x00\x12%\n\x06\x66\x61iled\x18\x03 \x01(\x0b\x32\x13.tokenway.v1.FailedH\x00\x42\t\n\x07outcome\"-\n\x0b\x43\x61\x63heChange\x12\x0e\n\x06stored\x18\x01 \x01(\x08\x12\x0e\n\x06hashes\x18\x02 \x03(\x0c\"\'\n\x15\x44ownloadAssetsRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"\'\n\x16\x44ownloadAssetsResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"\x9c\x04\n\nTextAssets\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12I\n\x0e\x63hat_templates\x18\x02 \x03(\x0b\x32\x31.tokenway.worker.v1.TextAssets.ChatTemplatesEntry\x12I\n\x0especial_tokens\x18\x03 \x03(\x0b\x32\x31.tokenway.worker.v1.TextAssets.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12/\n\x10\x64\x65\x66\x61ult_sampling\x18\x05 \x01(\x0b\x32\x15.tokenway.v1.Sampling\x12\x1f\n\x12\x64\x65\x66\x61ult_max_tokens\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x10tool_call_parser\x18\x07 \x01(\t\x12\x18\n\x10reasoning_parser\x18\x08 \x01(\t\x12$\n\x17\x65nable_auto_tool_choice\x18\t \x01(\x08H\x01\x88\x01\x01\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x15\n\x13_default_max_tokensB\x1a\n\x18_enable_auto_tool_choice\"\xf3\x01\n\x0bResumeState\x12\r\n\x05model\x18\x01 \x01(\t\x12\x16\n\x0eweights_digest\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x14\n\x0creproducible\x18\x04 \x01(\x08\x12\'\n\x08sampling\x18\x05 \x01(\x0b\x32\x15.tokenway.v1.Sampling\x12\x12\n\nmax_tokens\x18\x06 \x01(\x05\x12\x15\n\rtemplate_time\x18\x07 \x01(\x03\x12\x15\n\rprompt_digest\x18\x08 \x01(\x0c\x12\x0f\n\x07version\x18\t \x01(\t\x12\x16\n\x0erequest_digest\x18\n \x01(\x0c*\xb7\x01\n\x07\x46\x65\x61ture\x12\x17\n\x13\x46\x45\x41TURE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46\x45\x41TURE_PRIORITY\x10\x01\x12\x1b\n\x17\x46\x45\x41TURE_PROMPT_LOGPROBS\x10\x02\x12\x16\n\x12\x46\x45\x41TURE_CONSTRAINT\x10\x03\x12\x1d\n\x19\x46\x45\x41TURE_CONSTRAINT_RESUME\x10\x04\x12\x16\n\x12\x46\x45\x41TURE_LOGIT_BIAS\x10\x05\x12\x11\n\rFEATURE_MIN_P\x10\x06\x32\xc6\x01\n\rWorkerService\x12J\n\x03Run\x12\x1e.tokenway.worker.v1.RunRequest\x1a\x1f.tokenway.worker.v1.RunResponse(\x01\x30\x01\x12i\n\x0e\x44ownloadAssets\x12).tokenway.worker.v1.DownloadAssetsRequest\x1a*.tokenway.worker.v1.DownloadAssetsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tokenway_common/link/worker.proto\x12\x12tokenway.worker.v1\x1a\x17tokenway/v1/fleet.proto\x1a\x1btokenway/v1/inference.proto\"H\n\nRunRequest\x12)\n\x06starts\x18\x01 \x03(\x0b\x32\x19.tokenway.worker.v1.Start\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xc0\x01\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x03job\x18\x02 \x01(\x0b\x32\x17.tokenway.worker.v1.Job\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ntracestate\x18\x06 \x01(\t\x12\x16\n\x0e\x63ontinues_call\x18\x07 \x01(\x08\x42\x12\n\x10_timeout_seconds\"\xe4\x02\n\x03Job\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x02 \x03(\x05\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.tokenway.v1.Sampling\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x12\n\nmin_tokens\x18\x05 \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12+\n\nconstraint\x18\t \x01(\x0b\x32\x17.tokenway.v1.Constraint\x12\x10\n\x08priority\x18\n \x01(\x05\x12\x0e\n\x06tenant\x18\x0b \x01(\t\x12\x12\n\ncache_salt\x18\x0c \x01(\x0c\x12\x10\n\x08unseeded\x18\r \x01(\x08\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x96\x03\n\x0bRunResponse\x12\x34\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x1f.tokenway.worker.v1.Description\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\x30\n\tscheduled\x18\x03 \x03(\x0b\x32\x1d.tokenway.worker.v1.Scheduled\x12;\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\".tokenway.worker.v1.PromptLogprobs\x12*\n\x06tokens\x18\x05 \x01(\x0b\x32\x1a.tokenway.worker.v1.Tokens\x12+\n\x07\x65ndings\x18\x06 \x03(\x0b\x32\x1a.tokenway.worker.v1.Ending\x12\x1f\n\x04load\x18\x07 \x01(\x0b\x32\x11.tokenway.v1.Load\x12\x36\n\rcache_changes\x18\x08 \x03(\x0b\x32\x1f.tokenway.worker.v1.CacheChange\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x0c\n\x04step\x18\n \x01(\x04\"\x9d\x03\n\x0b\x44\x65scription\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x13\n\x0bmodel_names\x18\x02 \x03(\t\x12\x0e\n\x06\x65ngine\x18\x03 \x01(\t\x12\x16\n\x0eweights_digest\x18\x04 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x15\n\rassets_digest\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\x05\x12\x15\n\rmax_model_len\x18\x08 \x01(\x05\x12\x14\n\x0cmax_logprobs\x18\t \x01(\x05\x12\x12\n\nblock_size\x18\n \x01(\x05\x12\x13\n\x0bmax_running\x18\x0b \x01(\x05\x12\x17\n\x0f\x62\x61tch_invariant\x18\x0c \x01(\x08\x12-\n\x08\x66\x65\x61tures\x18\r \x03(\x0e\x32\x1b.tokenway.worker.v1.Feature\x12\x1a\n\x12max_request_tokens\x18\x0e \x01(\x05\x12\x15\n\rready_time_ns\x18\x0f \x01(\x03\x12\x14\n\x0cmax_requests\x18\x10 \x01(\x05\x12\x19\n\x11max_queued_tokens\x18\x11 \x01(\x03\".\n\tScheduled\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"\\\n\x0ePromptLogprobs\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\x05\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.tokenway.v1.TokenLogprobs\"\xc4\x01\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x11\n\tpositions\x18\x03 \x03(\x05\x12:\n\x08logprobs\x18\x04 \x03(\x0b\x32(.tokenway.worker.v1.Tokens.LogprobsEntry\x1aK\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tokenway.v1.TokenLogprobs:\x02\x38\x01\"s\n\x06\x45nding\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x06reason\x18\x02 \x01(\x0e\x32\x19.tokenway.v1.FinishReasonH\x00\x12%\n\x06\x66\x61iled\x18\x03 \x01(\x0b\x32\x13.tokenway.v1.FailedH\x00\x42\t\n\x07outcome\"-\n\x0b\x43\x61\x63heChange\x12\x0e\n\x06stored\x18\x01 \x01(\x08\x12\x0e\n\x06hashes\x18\x02 \x03(\x0c\"\'\n\x15\x44ownloadAssetsRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"\'\n\x16\x44ownloadAssetsResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"\x9c\x04\n\nTextAssets\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12I\n\x0e\x63hat_templates\x18\x02 \x03(\x0b\x32\x31.tokenway.worker.v1.TextAssets.ChatTemplatesEntry\x12I\n\x0especial_tokens\x18\x03 \x03(\x0b\x32\x31.tokenway.worker.v1.TextAssets.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12/\n\x10\x64\x65\x66\x61ult_sampling\x18\x05 \x01(\x0b\x32\x15.tokenway.v1.Sampling\x12\x1f\n\x12\x64\x65\x66\x61ult_max_tokens\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x10tool_call_parser\x18\x07 \x01(\t\x12\x18\n\x10reasoning_parser\x18\x08 \x01(\t\x12$\n\x17\x65nable_auto_tool_choice\x18\t \x01(\x08H\x01\x88\x01\x01\x1a\x34\n\x12\x43hatTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x15\n\x13_default_max_tokensB\x1a\n\x18_enable_auto_tool_choice\"\xf3\x01\n\x0bResumeState\x12\r\n\x05model\x18\x01 \x01(\t\x12\x16\n\x0eweights_digest\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x14\n\x0creproducible\x18\x04 \x01(\x08\x12\'\n\x08sampling\x18\x05 \x01(\x0b\x32\x15.tokenway.v1.Sampling\x12\x12\n\nmax_tokens\x18\x06 \x01(\x05\x12\x15\n\rtemplate_time\x18\x07 \x01(\x03\x12\x15\n\rprompt_digest\x18\x08 \x01(\x0c\x12\x0f\n\x07version\x18\t \x01(\t\x12\x16\n\x0erequest_digest\x18\n \x01(\x0c*\xb7\x01\n\x07\x46\x65\x61ture\x12\x17\n\x13\x46\x45\x41TURE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46\x45\x41TURE_PRIORITY\x10\x01\x12\x1b\n\x17\x46\x45\x41TURE_PROMPT_LOGPROBS\x10\x02\x12\x16\n\x12\x46\x45\x41TURE_CONSTRAINT\x10\x03\x12\x1d\n\x19\x46\x45\x41TURE_CONSTRAINT_RESUME\x10\x04\x12\x16\n\x12\x46\x45\x41TURE_LOGIT_BIAS\x10\x05\x12\x11\n\rFEATURE_MIN_P\x10\x06\x32\xc6\x01\n\rWorkerService\x12J\n\x03Run\x12\x1e.tokenway.worker.v1.RunRequest\x1a\x1f.tokenway.worker.v1.RunResponse(\x01\x30\x01\x12i\n\x0e\x44ownloadAssets\x12).tokenway.worker.v1.DownloadAssetsRequest\x1a*.tokenway.worker.v1.DownloadAssetsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,42 +39,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TEXTASSETS_CHATTEMPLATESENTRY']._serialized_options = b'8\001'
   _globals['_TEXTASSETS_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_TEXTASSETS_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_FEATURE']._serialized_start=2917
-  _globals['_FEATURE']._serialized_end=3100
+  _globals['_FEATURE']._serialized_start=2941
+  _globals['_FEATURE']._serialized_end=3124
   _globals['_RUNREQUEST']._serialized_start=111
   _globals['_RUNREQUEST']._serialized_end=183
   _globals['_START']._serialized_start=186
-  _globals['_START']._serialized_end=354
-  _globals['_JOB']._serialized_start=357
-  _globals['_JOB']._serialized_end=713
-  _globals['_RUNRESPONSE']._serialized_start=716
-  _globals['_RUNRESPONSE']._serialized_end=1122
-  _globals['_DESCRIPTION']._serialized_start=1125
-  _globals['_DESCRIPTION']._serialized_end=1538
-  _globals['_SCHEDULED']._serialized_start=1540
-  _globals['_SCHEDULED']._serialized_end=1586
-  _globals['_PROMPTLOGPROBS']._serialized_start=1588
-  _globals['_PROMPTLOGPROBS']._serialized_end=1680
-  _globals['_TOKENS']._serialized_start=1683
-  _globals['_TOKENS']._serialized_end=1879
-  _globals['_TOKENS_LOGPROBSENTRY']._serialized_start=1804
-  _globals['_TOKENS_LOGPROBSENTRY']._serialized_end=1879
-  _globals['_ENDING']._serialized_start=1881
-  _globals['_ENDING']._serialized_end=1996
-  _globals['_CACHECHANGE']._serialized_start=1998
-  _globals['_CACHECHANGE']._serialized_end=2043
-  _globals['_DOWNLOADASSETSREQUEST']._serialized_start=2045
-  _globals['_DOWNLOADASSETSREQUEST']._serialized_end=2084
-  _globals['_DOWNLOADASSETSRESPONSE']._serialized_start=2086
-  _globals['_DOWNLOADASSETSRESPONSE']._serialized_end=2125
-  _globals['_TEXTASSETS']._serialized_start=2128
-  _globals['_TEXTASSETS']._serialized_end=2668
-  _globals['_TEXTASSETS_CHATTEMPLATESENTRY']._serialized_start=2511
-  _globals['_TEXTASSETS_CHATTEMPLATESENTRY']._serialized_end=2563
-  _globals['_TEXTASSETS_SPECIALTOKENSENTRY']._serialized_start=2565
-  _globals['_TEXTASSETS_SPECIALTOKENSENTRY']._serialized_end=2617
-  _globals['_RESUMESTATE']._serialized_start=2671
-  _globals['_RESUMESTATE']._serialized_end=2914
-  _globals['_WORKERSERVICE']._serialized_start=3103
-  _globals['_WORKERSERVICE']._serialized_end=3301
+  _globals['_START']._serialized_end=378
+  _globals['_JOB']._serialized_start=381
+  _globals['_JOB']._serialized_end=737
+  _globals['_RUNRESPONSE']._serialized_start=740
+  _globals['_RUNRESPONSE']._serialized_end=1146
+  _globals['_DESCRIPTION']._serialized_start=1149
+  _globals['_DESCRIPTION']._serialized_end=1562
+  _globals['_SCHEDULED']._serialized_start=1564
+  _globals['_SCHEDULED']._serialized_end=1610
+  _globals['_PROMPTLOGPROBS']._serialized_start=1612
+  _globals['_PROMPTLOGPROBS']._serialized_end=1704
+  _globals['_TOKENS']._serialized_start=1707
+  _globals['_TOKENS']._serialized_end=1903
+  _globals['_TOKENS_LOGPROBSENTRY']._serialized_start=1828
+  _globals['_TOKENS_LOGPROBSENTRY']._serialized_end=1903
+  _globals['_ENDING']._serialized_start=1905
+  _globals['_ENDING']._serialized_end=2020
+  _globals['_CACHECHANGE']._serialized_start=2022
+  _globals['_CACHECHANGE']._serialized_end=2067
+  _globals['_DOWNLOADASSETSREQUEST']._serialized_start=2069
+  _globals['_DOWNLOADASSETSREQUEST']._serialized_end=2108
+  _globals['_DOWNLOADASSETSRESPONSE']._serialized_start=2110
+  _globals['_DOWNLOADASSETSRESPONSE']._serialized_end=2149
+  _globals['_TEXTASSETS']._serialized_start=2152
+  _globals['_TEXTASSETS']._serialized_end=2692
+  _globals['_TEXTASSETS_CHATTEMPLATESENTRY']._serialized_start=2535
+  _globals['_TEXTASSETS_CHATTEMPLATESENTRY']._serialized_end=2587
+  _globals['_TEXTASSETS_SPECIALTOKENSENTRY']._serialized_start=2589
+  _globals['_TEXTASSETS_SPECIALTOKENSENTRY']._serialized_end=2641
+  _globals['_RESUMESTATE']._serialized_start=2695
+  _globals['_RESUMESTATE']._serialized_end=2938
+  _globals['_WORKERSERVICE']._serialized_start=3127
+  _globals['_WORKERSERVICE']._serialized_end=3325
 # @@protoc_insertion_point(module_scope)

@@ -34,20 +34,22 @@ class RunRequest(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("id", "job", "request_id", "traceparent", "timeout_seconds", "tracestate")
+    __slots__ = ("id", "job", "request_id", "traceparent", "timeout_seconds", "tracestate", "continues_call")
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TRACESTATE_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_CALL_FIELD_NUMBER: _ClassVar[int]
     id: int
     job: Job
     request_id: str
     traceparent: str
     timeout_seconds: float
     tracestate: str
-    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., tracestate: _Optional[str] = ...) -> None: ...
+    continues_call: bool
+    def __init__(self, id: _Optional[int] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., tracestate: _Optional[str] = ..., continues_call: bool = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("prompt_ids", "generated_ids", "sampling", "max_tokens", "min_tokens", "stop_token_ids", "logprobs", "prompt_logprobs", "constraint", "priority", "tenant", "cache_salt", "unseeded")
