@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tokenway.errors import ConfigError, printable, quoted
 from tokenway_common.config.deployment.draft import Draft, LoadedModel, explain
-from tokenway_common.config.deployment.field_reader import FieldReader, Rule
+from tokenway_common.config.deployment.field_reader import FieldReader, read_elsewhere
 from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
 from tokenway_common.config.engine.sidecar import option_name, read_sidecar
 from tokenway_common.config.ray.formats import RayModelReader
@@ -27,6 +27,8 @@ _MARKERS = {"models", "applications", "engine_config", "model_loading_config", "
 
 @dataclass
 class LoadedDeployment:
+    """All that a deployment's files say, before any flag is applied."""
+
     models: list[LoadedModel] = field(default_factory=list)
     http_options: HttpOptions = field(default_factory=HttpOptions)
     notices: list[str] = field(default_factory=list)
@@ -41,55 +43,65 @@ def is_deployment(value: object) -> bool:
 
 
 def load_deployment(source: Source) -> LoadedDeployment:
-    """Reports all problems together, each once. Engine options are validated later."""
+    """Reads a deployment, and reports all of its problems together, each once.
+
+    Engine options are validated later, once the flags have been laid over them.
+    """
     loader = _Loader()
     root = Node(_plain(source))
     loader.add(root)
-    seen: dict[str, str] = {}
+    first_places: dict[str, str] = {}
     for model in loader.loaded.models:
         name = model.config.served_name
-        if name in seen:
-            loader.problems.append(f"{model.place}: the model id {name!r} is also at {seen[name]}")
-        seen.setdefault(name, model.place)
-    if not (loader.problems or seen):
-        place = printable(root.value) if isinstance(root.value, str) else "the deployment"
-        loader.problems.append(f"{place}: has no model to serve")
+        if name in first_places:
+            cause = f"the model id {name!r} is also at {first_places[name]}"
+            loader.problems.append(f"{model.node.place}: {cause}")
+        first_places.setdefault(name, model.node.place)
     if loader.problems:
         raise ConfigError(*dict.fromkeys(loader.problems))
+    if not loader.loaded.models:
+        place = printable(root.value) if isinstance(root.value, str) else "the deployment"
+        raise ConfigError(f"{place}: has no model to serve")
     return loader.loaded
 
 
-def _plain(source: object) -> Any:
+def _plain(source: object) -> object:
+    """Python's objects as the values that a file would hold."""
     if isinstance(source, ModelConfig):
         return source.model_dump(exclude_unset=True)
     if isinstance(source, os.PathLike):
         return os.fspath(source)
     if isinstance(source, Mapping):
         return {key: _plain(value) for key, value in source.items()}
-    return [_plain(item) for item in source] if isinstance(source, list | tuple) else source
+    if isinstance(source, list | tuple):
+        return [_plain(item) for item in source]
+    return source
 
 
 class _Loader(FieldReader):
+    """Follows paths and lists down to the models, and hands each to the reader of its format."""
+
     def __init__(self) -> None:
         self.loaded = LoadedDeployment()
         super().__init__([], self.loaded.notices)
         self._open_files: list[Path] = []
         self._files_read = 0
         self._application: Node | None = None
+        """The Ray application that is being read."""
 
     def add(self, node: Node) -> None:
         for item in node.elements():
-            try:
+            with self.collecting():
                 if isinstance(item.value, str):
                     self._add_path(item)
-                elif isinstance(item.value, dict):
-                    self._add_mapping(item)
-                else:
+                elif not isinstance(item.value, dict):
                     raise ConfigError(
                         f"{item.place}: must be a mapping or a path, not {quoted(item.value)}"
                     )
-            except ConfigError as error:
-                self.problems += error.problems
+                elif "applications" in item.value or "models" in item.value:
+                    self._add_deployment(item)
+                else:
+                    self._add_model(item)
 
     def _add_path(self, node: Node) -> None:
         path = _beside(node)
@@ -107,10 +119,8 @@ class _Loader(FieldReader):
             if not files:
                 raise ConfigError(f"{printable(path)}: has no config.json and no deployment file")
         for file in files:
-            try:
+            with self.collecting():
                 self._add_file(file, node)
-            except ConfigError as error:
-                self.problems += error.problems
 
     def _add_file(self, file: Path, named_by: Node) -> None:
         self._files_read += 1
@@ -125,59 +135,63 @@ class _Loader(FieldReader):
         self.add(document)
         self._open_files.pop()
 
-    def _add_mapping(self, node: Node) -> None:
-        keys = node.value.keys()
-        if "applications" in keys or "models" in keys:
-            rules: dict[str, Rule] = {
-                "version": _check_version,
-                "models": self.add,
-                "applications": self._add_applications,
-                "http_options": self._set_http_options,
-            }
-            ray = ("proxy_location", "grpc_options", "logging_config", "target_capacity")
-            self.read(node, rules | self.ray_only_rules(*ray))
-            return
+    def _add_deployment(self, node: Node) -> None:
+        rules = self.ray_only_rules(
+            "proxy_location", "grpc_options", "logging_config", "target_capacity"
+        )
+        rules["version"] = _check_version
+        rules["models"] = self.add
+        rules["applications"] = self._add_applications
+        rules["http_options"] = self._set_http_options
+        self.read(node, rules)
+
+    def _add_model(self, node: Node) -> None:
         reader = RayModelReader(node, self.problems, self.notices)
         if self._application:
             reader.runtime_env(self._application["runtime_env"])
-        if "model_loading_config" in keys:
-            draft: Draft | None = reader.read_serve_llm()
-        elif keys & {"engine_config", "scaling_config", "deployment_config"}:
+        draft: Draft | None
+        if "model_loading_config" in node.value:
+            draft = reader.read_serve_llm()
+        elif node.value.keys() & {"engine_config", "scaling_config", "deployment_config"}:
             draft = reader.read_ray_llm()
         else:
             draft = _read_own_format(node)
-        if draft and ("model" in draft.values or not self.problems):
-            for key in ("model", "python"):
-                source = draft.sources.get((key,))
-                if source and isinstance(source.value, str) and os.path.exists(_beside(source)):
-                    draft.values[key] = os.fspath(_beside(source))
-                    if key == "model" and draft.values[key] != source.value:
-                        _keep_name(draft, source.value)
-            self.loaded.models.append(draft.finish())
+        if draft is None:
+            return
+        if self.problems and "model" not in draft.values:
+            return  # That it is missing would only repeat a problem that is known.
+        _resolve_paths(draft)
+        self.loaded.models.append(draft.finish())
 
     def _add_applications(self, node: Node) -> None:
-        def read_arguments(arguments: Node) -> None:
-            lists: dict[str, Rule] = {"models": self.add, "llm_configs": self.add}
-            others = ("ingress_deployment_config", "ingress_cls_config")
-            self.read(arguments, lists | self.ray_only_rules(*others))
-
         rules = self.ray_only_rules("name", "route_prefix", "import_path", "logging_config")
-        rules |= {"args": read_arguments, "runtime_env": lambda _: None, "deployments": self.refuse}
-        for self._application in node.elements():
-            self.read(self._application, rules)
+        rules["args"] = self._add_application_arguments
+        rules["runtime_env"] = read_elsewhere
+        rules["deployments"] = self.refuse
+        for application in node.elements():
+            self._application = application
+            self.read(application, rules)
         self._application = None
 
+    def _add_application_arguments(self, node: Node) -> None:
+        rules = self.ray_only_rules("ingress_deployment_config", "ingress_cls_config")
+        rules["models"] = self.add
+        rules["llm_configs"] = self.add
+        self.read(node, rules)
+
     def _set_http_options(self, node: Node) -> None:
-        ray = ("request_timeout_s", "keep_alive_timeout_s", "location")
-        rules = self.ray_only_rules(*ray) | dict.fromkeys(HttpOptions.model_fields, "")
-        self.read(node, rules | {"root_path": self.refuse})
+        rules = self.ray_only_rules("request_timeout_s", "keep_alive_timeout_s", "location")
+        rules |= dict.fromkeys(HttpOptions.model_fields, read_elsewhere)
+        rules["root_path"] = self.refuse
+        self.read(node, rules)
         given = {key: child.value for key, child in node.items() if key in HttpOptions.model_fields}
         try:
             options = HttpOptions(**given)
         except ValidationError as error:
-            problems = (
-                f"{node[e['loc'][0]].place}: {explain(HttpOptions, e)}" for e in error.errors()
-            )
+            problems = [
+                f"{node[detail['loc'][0]].place}: {explain(HttpOptions, detail)}"
+                for detail in error.errors()
+            ]
             raise ConfigError(*problems) from None
         if self.loaded.http_options not in (options, HttpOptions()):
             raise ConfigError(f"{node.place}: contradicts the http_options of another file")
@@ -188,13 +202,27 @@ def _read_own_format(node: Node) -> Draft:
     draft = Draft(node)
     for key, child in node.items():
         if key != "engine_args":
-            draft.values[key], draft.sources[(key,)] = child.value, child
+            draft.values[key] = child.value
+            draft.sources[(key,)] = child
         elif isinstance(child.value, str):
             draft.layer += read_sidecar(_beside(child))
         else:
             for name, option in child.items():
                 draft.set_engine_option(name, option)
     return draft
+
+
+def _resolve_paths(draft: Draft) -> None:
+    """Takes the model and the interpreter as paths beside their file, if something is there."""
+    for key in ("model", "python"):
+        source = draft.sources.get((key,))
+        if source is None or not isinstance(source.value, str):
+            continue
+        path = os.fspath(_beside(source))
+        if path != source.value and os.path.exists(path):
+            draft.values[key] = path
+            if key == "model":
+                _keep_name(draft, source.value)
 
 
 def _keep_name(draft: Draft, as_written: str) -> None:

@@ -17,6 +17,7 @@ from tokenway_common.config.loading import (
     is_deployment,
     load_deployment,
 )
+from tokenway_common.config.reading.document import Node
 from tokenway_common.config.reading.files import read_json
 from tokenway_common.service import machine
 from tokenway_tools.cli.planning import (
@@ -65,7 +66,9 @@ def _load(args: argparse.Namespace) -> tuple[LoadedDeployment, bool]:
     if is_deployment(content := read_json(path)):
         return load_deployment(path), False
     layer = sidecar_layer(content, path)
-    return LoadedDeployment([LoadedModel(ModelConfig(model="any"), layer, printable(path))]), True
+    return LoadedDeployment(
+        [LoadedModel(ModelConfig(model="any"), layer, Node(content, path))]
+    ), True
 
 
 def _native_rows(plan: ModelPlan) -> list[tuple[str, ...]]:

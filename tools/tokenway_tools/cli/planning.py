@@ -7,11 +7,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from tokenway.errors import ConfigError, printable
+from tokenway.errors import ConfigError
 from tokenway_common.config.deployment.draft import LoadedModel
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers, resolve_options
 from tokenway_common.config.loading import SUFFIXES, LoadedDeployment
+from tokenway_common.config.reading.document import Node
 from tokenway_common.config.reading.suggestions import describe
 from tokenway_router.access.tenants import Tenants
 from tokenway_tools.cli import flags
@@ -29,7 +30,9 @@ def names_a_deployment(source: str) -> bool:
 
 def single_model(model: str) -> LoadedDeployment:
     try:
-        return LoadedDeployment([LoadedModel(ModelConfig(model=model), [], printable(model))])
+        return LoadedDeployment(
+            [LoadedModel(ModelConfig(model=model), [], Node(model, Path(model)))]
+        )
     except ValidationError as error:
         raise ConfigError(f"the model's name {describe(error.errors()[0])}") from None
 
@@ -44,7 +47,11 @@ def plan_models(loaded: LoadedDeployment, args: argparse.Namespace) -> list[Mode
     for model in loaded.models:
         try:
             plans.append(
-                _plan(model.config.model_copy(update=overrides), [model.layer, *above], model.place)
+                _plan(
+                    model.config.model_copy(update=overrides),
+                    [model.layer, *above],
+                    model.node.origin,
+                )
             )
         except ConfigError as error:
             problems += error.problems
@@ -69,7 +76,7 @@ def _plan(config: ModelConfig, layers: list[Layer], place: str) -> ModelPlan:
     if config.name:
         own = config.engine_args.get("served_model_name") or []
         names = dict.fromkeys([config.name, *(own if isinstance(own, list) else [str(own)])])
-        layers.insert(1, [Setting("served_model_name", list(names), place.partition(": ")[0])])
+        layers.insert(1, [Setting("served_model_name", list(names), place)])
     if config.engine == "native":
         resolve_options(layers)
     values, _ = merge_layers(layers, [])

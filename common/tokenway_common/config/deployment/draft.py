@@ -11,40 +11,45 @@ from pydantic_core import ErrorDetails
 from tokenway.errors import ConfigError
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.config.engine.options import EngineOptions
-from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers
+from tokenway_common.config.engine.sidecar import Layer, Setting, merge
 from tokenway_common.config.reading.document import KeyPath, Node
 from tokenway_common.config.reading.suggestions import describe, nearest
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model as a file gives it, before any flag is applied."""
+
     config: ModelConfig
     layer: Layer
     """Its engine options, each with the place where it was written."""
-    place: str
+    node: Node
+    """Where the model was written."""
     sources: dict[KeyPath, Node] = field(default_factory=dict)
+    """Where the fields of `config` were written."""
 
     def origin(self, *path: str) -> str:
         """Where a field of `config` was written, or "default"."""
-        holder: Any = self.config
+        holder: object = self.config
         for key in path:
             if isinstance(holder, BaseModel):
                 if key not in holder.model_fields_set:
                     return "default"
                 holder = getattr(holder, key)
-        node = _node_at(self.sources, path)
-        return self.place.partition(": ")[0] if node is None else node.origin
+        return (_node_at(self.sources, path) or self.node).origin
 
 
 @dataclass
 class Draft:
+    """Collects a model's fields while a file is read, each with the place where it was written."""
+
     node: Node
     values: dict[str, Any] = field(default_factory=dict)
     sources: dict[KeyPath, Node] = field(default_factory=dict)
     layer: list[Setting] = field(default_factory=list)
 
-    def set(self, target: str, node: Node, value: Any = None) -> None:
-        """Take the node's value, or `value` in its place, for a dotted path of `ModelConfig`."""
+    def set(self, target: str, node: Node, value: object = None) -> None:
+        """Takes the node's value, or `value` in its place, for a dotted path of `ModelConfig`."""
         *parents, name = target.split(".")
         holder = self.values
         for parent in parents:
@@ -52,20 +57,20 @@ class Draft:
         holder[name] = node.value if value is None else value
         self.sources[(*parents, name)] = node
 
-    def set_engine_option(self, name: str, node: Node, value: Any = None) -> None:
+    def set_engine_option(self, name: str, node: Node, value: object = None) -> None:
         given = node.value if value is None else value
         self.layer.append(Setting(name, given, node.origin, node.key_path))
 
     def finish(self) -> LoadedModel:
-        problems: list[str] = []
-        engine_args, _ = merge_layers([self.layer], problems)
+        """Validates all but the engine options, which flags may still change."""
+        merged = merge([self.layer])
         try:
-            config = ModelConfig.model_validate({**self.values, "engine_args": engine_args})
+            config = ModelConfig.model_validate({**self.values, "engine_args": merged.values})
         except ValidationError as error:
-            raise ConfigError(*problems, *map(self._explain, error.errors())) from None
-        if problems:
-            raise ConfigError(*problems)
-        return LoadedModel(config, self.layer, self.node.place, self.sources)
+            raise ConfigError(*merged.problems, *map(self._explain, error.errors())) from None
+        if merged.problems:
+            raise ConfigError(*merged.problems)
+        return LoadedModel(config, self.layer, self.node, self.sources)
 
     def _explain(self, detail: ErrorDetails) -> str:
         node = _node_at({(): self.node} | self.sources, detail["loc"]) or self.node
@@ -73,7 +78,7 @@ class Draft:
 
 
 def _node_at(sources: dict[KeyPath, Node], path: KeyPath) -> Node | None:
-    """Descends from the longest start of `path` that has a source."""
+    """The node of a field, found from the longest start of its `path` that has a source."""
     for known in range(len(path), -1, -1):
         if path[:known] in sources:
             return functools.reduce(Node.__getitem__, path[known:], sources[path[:known]])
@@ -81,6 +86,7 @@ def _node_at(sources: dict[KeyPath, Node], path: KeyPath) -> Node | None:
 
 
 def explain(root: type[BaseModel], detail: ErrorDetails) -> str:
+    """Says what is wrong with a field of `root`, and for an unknown key, what was likely meant."""
     if detail["type"] != "extra_forbidden":
         return describe(detail)
     *parents, key = map(str, detail["loc"])

@@ -1,6 +1,7 @@
 """Reading a mapping by a rule for each key."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 from tokenway.errors import ConfigError
 from tokenway_common.config.deployment.draft import Draft
@@ -11,29 +12,40 @@ Rule = str | Callable[[Node], object]
 """What to do with a field: a path in `ModelConfig` to copy it to, or a function."""
 
 
+def read_elsewhere(_node: Node) -> None:
+    """The rule of a field that is read together with its siblings."""
+
+
 class FieldReader:
-    """Every field is honoured, refused by name, or noted as meaning something only to Ray."""
+    """Reads mappings, and collects what is wrong with them.
+
+    Every field is honoured, refused by name, or noted as meaning something only to Ray.
+    """
 
     def __init__(self, problems: list[str], notices: list[str]) -> None:
-        self.problems, self.notices = problems, notices
+        self.problems = problems
+        self.notices = notices
 
-    def read(self, node: Node, rules: Mapping[str, Rule], draft: Draft | None = None) -> None:
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Notes a `ConfigError` and goes on, so that one run reports all of a file's problems."""
         try:
-            fields = list(node.items())
+            yield
         except ConfigError as error:
             self.problems += error.problems
-            return
-        for key, child in fields:
-            rule = rules.get(key)
-            try:
-                if rule is None:
-                    raise ConfigError(f"{child.place}: unknown key{nearest(key, rules)}")
-                if not isinstance(rule, str):
-                    rule(child)
-                elif draft:
-                    draft.set(rule, child)
-            except ConfigError as error:
-                self.problems += error.problems
+
+    def read(self, node: Node, rules: Mapping[str, Rule], draft: Draft | None = None) -> None:
+        """Applies its rule to each field of the mapping."""
+        with self.collecting():
+            for key, child in node.items():
+                with self.collecting():
+                    rule = rules.get(key)
+                    if rule is None:
+                        raise ConfigError(f"{child.place}: unknown key{nearest(key, rules)}")
+                    if callable(rule):
+                        rule(child)
+                    elif draft:
+                        draft.set(rule, child)
 
     def ray_only(self, node: Node) -> None:
         self.notices.append(f"{node.place}: means something only to Ray")
@@ -42,5 +54,6 @@ class FieldReader:
         return dict.fromkeys(names, self.ray_only)
 
     def refuse(self, node: Node) -> None:
+        """The rule of a field that is accepted only while it asks for nothing."""
         if node.value not in ({}, [], False, ""):
             raise ConfigError(f"{node.place}: is not supported")

@@ -36,9 +36,11 @@ class PromptFormat(StrictModel):
     @model_validator(mode="after")
     def _placeholders(self) -> Self:
         for role in ("system", "user", "assistant"):
+            names = ["instruction"]
+            if role == "user" and self.system_in_user:
+                names.append("system")
             parts = string.Formatter().parse(getattr(self, role))
-            found = {(name, spec, conv) for _, name, spec, conv in parts if name is not None}
-            names = ["instruction", "system"][: 2 if role == "user" and self.system_in_user else 1]
+            found = {(name, spec, cast) for _, name, spec, cast in parts if name is not None}
             if found != {(name, "", None) for name in names}:
                 wanted = " and ".join(f"{{{name}}}" for name in names)
                 raise ValueError(f"{role} must hold {wanted} and no other placeholder")
@@ -82,6 +84,8 @@ class Resources(StrictModel):
 
 
 class ModelConfig(StrictModel):
+    """One model of a deployment: where it comes from, how it answers, and how it scales."""
+
     model: Text
     """A folder, or a repository on the Hugging Face Hub."""
     name: Text | None = None
@@ -118,15 +122,21 @@ class ModelConfig(StrictModel):
 
     @property
     def served_name(self) -> str:
-        named = self.engine_args.get("served_model_name")
-        return str(self.name or (named[0] if isinstance(named, list) else named) or self.model)
+        """The first of the names that clients may ask for."""
+        option = self.engine_args.get("served_model_name")
+        if option and isinstance(option, list):
+            option = option[0]
+        return str(self.name or option or self.model)
 
     @property
     def scaling(self) -> Autoscaling:
+        """The bounds on the number of replicas, also where that number is fixed."""
         count = self.replicas or 1
         return self.autoscaling or Autoscaling(min_replicas=count, max_replicas=count)
 
 
 class HttpOptions(StrictModel):
+    """Where the router listens, unless flags say otherwise."""
+
     host: Text | None = None
     port: Annotated[Integer, Field(ge=0, le=65535)] | None = None

@@ -120,7 +120,8 @@ class EngineOptions(StrictModel):
     def _agree(self) -> Self:
         if self.kernels in ("cpu", "cuda") and self.device not in ("auto", self.kernels):
             raise ValueError(f"kernels {self.kernels!r} cannot run on device {self.device!r}")
-        if self.max_model_len and (conflict := self.step_budget_conflict(self.max_model_len)):
+        conflict = self.max_model_len and self.step_budget_conflict(self.max_model_len)
+        if conflict:
             raise ValueError(conflict)
         return self
 
@@ -135,9 +136,12 @@ class EngineOptions(StrictModel):
         )
 
     def device_given(self, has_gpu: bool) -> str:
+        """The device that the model runs on, `cpu` or `cuda`."""
         if self.kernels in ("cpu", "cuda"):
             return self.kernels
-        return ("cuda" if has_gpu else "cpu") if self.device == "auto" else self.device
+        if self.device != "auto":
+            return self.device
+        return "cuda" if has_gpu else "cpu"
 
     def inactive(self, device: str) -> dict[str, str]:
         """The options that were set and have no effect, each with the reason."""

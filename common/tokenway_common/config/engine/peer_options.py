@@ -1,7 +1,6 @@
 """What vLLM's and SGLang's option names mean to the native engine."""
 
-from typing import Any
-
+# From SGLang's name to vLLM's, where the meaning is the same.
 SGLANG_NAMES = {
     "context_length": "max_model_len",
     "max_running_requests": "max_num_seqs",
@@ -15,6 +14,7 @@ SGLANG_NAMES = {
     "disable_radix_cache": "enable_prefix_caching",
 }
 
+# Names that look like an option of ours and mean something else, each with its explanation.
 MISLEADING = {
     "mem_fraction_static": "leaves out activations, so it is not gpu_memory_utilization; "
     "set that or kv_cache_memory_bytes",
@@ -27,7 +27,7 @@ MISLEADING = {
 }
 
 # Real options that the native engine lacks, with the values, beside null, that ask for nothing.
-NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
@@ -80,10 +80,11 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 
 
 def is_neutral(name: str, value: object) -> bool:
+    """Whether the value asks for nothing. Types are compared too, since `True == 1`."""
     return any(type(value) is type(each) and value == each for each in NEUTRAL_VALUES[name])
 
 
-def translate(name: str, value: Any) -> tuple[str, Any]:
+def translate(name: str, value: object) -> tuple[str, object]:
     """An option in vLLM's name and meaning, if it was given in SGLang's."""
     if name == "chunked_prefill_size" and value == -1:
         return "enable_chunked_prefill", False

@@ -1,4 +1,7 @@
-"""Engine options from files and flags: merging them, and remembering where each came from."""
+"""Engine options on their one way: read into layers, merged, validated, and then frozen.
+
+Each value keeps the place where it was written, so that an error can name it.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +17,9 @@ from tokenway_common.config.reading.files import as_object, read_json
 from tokenway_common.config.reading.suggestions import describe, nearest
 
 FLAGS = "command line"
+"""The origin of an option that was given as a flag."""
 Rename = Callable[[str, Any], tuple[str, Any]]
+"""Turns an option's name and value into those that one engine knows."""
 
 
 @dataclass(frozen=True)
@@ -24,31 +29,52 @@ class Setting:
     key: str
     value: Any
     origin: str
+    """The file, with the line if that is known, or `FLAGS`."""
     key_path: str = ""
     """Where it stands in a deployment file."""
 
     @property
     def place(self) -> str:
         key = self.key_path or self.key
-        return f"{self.origin}: {key if key.isprintable() else quoted(key)}"
+        if not key.isprintable():
+            key = quoted(key)
+        return f"{self.origin}: {key}"
 
 
 Layer = Sequence[Setting]
+"""The options from one source, such as a sidecar or the flags."""
+
+
+@dataclass(frozen=True)
+class MergedOptions:
+    """One value for each option, not yet validated."""
+
+    values: Mapping[str, Any]
+    sources: Mapping[str, Setting]
+    """The setting that each value came from."""
+    overridden: Sequence[Setting]
+    """The settings that a later layer has beaten."""
+    problems: Sequence[str]
+    """Options that one layer gives twice, with different values."""
 
 
 @dataclass(frozen=True)
 class ResolvedOptions:
+    """The native engine's options, validated."""
+
     options: EngineOptions
     origins: dict[str, str]
+    """Where each option that is not at its default was written."""
     neutral: dict[str, Setting] = field(default_factory=dict)
     """Options of other engines, set to a value that asks for nothing."""
 
     def inactive(self, device: str) -> dict[str, str]:
+        """The options that were set and have no effect on this device, each with the reason."""
         why = "the native engine lacks it, and this value asks for nothing"
         return self.options.inactive(device) | dict.fromkeys(self.neutral, why)
 
 
-def layer_of(values: Mapping[str, Any], origin: str) -> Layer:
+def layer_of(values: Mapping[str, object], origin: str) -> Layer:
     return [Setting(key, value, origin) for key, value in values.items()]
 
 
@@ -62,92 +88,115 @@ def sidecar_layer(content: object, path: Path) -> Layer:
     return layer_of(values, printable(path))
 
 
-def merge_layers(
-    layers: Iterable[Layer], problems: list[str], rename: Rename = lambda *same: same
-) -> tuple[dict[str, Any], dict[str, Setting]]:
-    """Values and their sources by option name. A later layer beats an earlier one, key by key."""
-    values: dict[str, Any] = {}
-    sources: dict[str, Setting] = {}
-    for layer in layers:
-        seen: dict[str, Setting] = {}
-        for setting in layer:
-            name, value = rename(option_name(setting.key), setting.value)
-            if name in seen and values[name] != value:
-                earlier = seen[name].key_path or seen[name].key
-                problems.append(f"{setting.place}: contradicts {earlier}, the same option")
-            values[name] = value
-            sources[name] = seen[name] = setting
-    return values, sources
-
-
 def option_name(key: str) -> str:
+    """The name of an option that may be spelled as a flag."""
     return key.removeprefix("--").replace("-", "_")
 
 
+def unchanged(name: str, value: Any) -> tuple[str, Any]:
+    return name, value
+
+
+def merge(layers: Iterable[Layer], rename: Rename = unchanged) -> MergedOptions:
+    """Lays the layers over each other. A later layer beats an earlier one, key by key."""
+    values: dict[str, Any] = {}
+    sources: dict[str, Setting] = {}
+    overridden = []
+    problems = []
+    for layer in layers:
+        names_in_layer = set()
+        for setting in layer:
+            name, value = rename(option_name(setting.key), setting.value)
+            earlier = sources.get(name)
+            if earlier and name not in names_in_layer:
+                overridden.append(earlier)
+            elif earlier and values[name] != value:
+                spelling = earlier.key_path or earlier.key
+                problems.append(f"{setting.place}: contradicts {spelling}, the same option")
+            names_in_layer.add(name)
+            values[name] = value
+            sources[name] = setting
+    return MergedOptions(values, sources, overridden, problems)
+
+
+def merge_layers(
+    layers: Iterable[Layer], problems: list[str], rename: Rename = unchanged
+) -> tuple[dict[str, Any], dict[str, Setting]]:
+    merged = merge(layers, rename)
+    problems += merged.problems
+    return dict(merged.values), dict(merged.sources)
+
+
 def resolve_options(layers: Sequence[Layer]) -> ResolvedOptions:
-    """Validate the native engine's options, reporting all problems together."""
-    problems: list[str] = []
-    values, sources = merge_layers(layers, problems, peer_options.translate)
+    """Merges and validates the native engine's options, and reports all problems together."""
+    merged = merge(layers, peer_options.translate)
+    problems = list(merged.problems)
+    known = {}
     neutral = {}
-    for name in [name for name in values if name not in EngineOptions.model_fields]:
-        value = values.pop(name)
-        if name not in peer_options.NEUTRAL_VALUES:
-            problems.append(f"{sources[name].place}: {_unknown(name, value)}")
+    for name, value in merged.values.items():
+        source = merged.sources[name]
+        if name in EngineOptions.model_fields:
+            if value is not None:
+                known[name] = value
+        elif name not in peer_options.NEUTRAL_VALUES:
+            problems.append(f"{source.place}: {_why_unknown(name, value)}")
         elif value is None or peer_options.is_neutral(name, value):
-            neutral[name] = sources[name]
+            neutral[name] = source
         else:
             problems.append(
-                f"{sources[name].place}: the native engine does not support {quoted(value)}; "
+                f"{source.place}: the native engine does not support {quoted(value)}; "
                 "use --engine vllm or --engine sglang"
             )
-    values = {name: value for name, value in values.items() if value is not None}
-    problems += _overridden_problems(layers, sources)
+    for setting in merged.overridden:  # A wrong value is wrong even while a flag hides it.
+        problems += _problems_of(setting)
     try:
-        options = EngineOptions(**values)
+        options = EngineOptions(**known)
     except ValidationError as error:
-        raise ConfigError(*problems, *_explain(error, sources)) from None
+        raise ConfigError(*problems, *_explain(error, merged.sources)) from None
     if problems:
         raise ConfigError(*problems)
-    return ResolvedOptions(options, {name: sources[name].origin for name in values}, neutral)
+    origins = {name: merged.sources[name].origin for name in known}
+    return ResolvedOptions(options, origins, neutral)
 
 
-def _overridden_problems(layers: Sequence[Layer], winners: dict[str, Setting]) -> list[str]:
-    """A wrong value is wrong even while a flag hides it."""
-    problems = []
-    for setting in (setting for layer in layers for setting in layer):
-        name, value = peer_options.translate(option_name(setting.key), setting.value)
-        hidden = winners[name].origin != setting.origin
-        if hidden and name in EngineOptions.model_fields and value is not None:
-            try:
-                EngineOptions(**{name: value})
-            except ValidationError as error:
-                problems += _explain(error, {name: setting})
-    return problems
+def _problems_of(setting: Setting) -> list[str]:
+    name, value = peer_options.translate(option_name(setting.key), setting.value)
+    if name in EngineOptions.model_fields and value is not None:
+        try:
+            EngineOptions.model_validate({name: value})
+        except ValidationError as error:
+            return _explain(error, {name: setting})
+    return []
 
 
-def _unknown(name: str, value: object) -> str:
+def _why_unknown(name: str, value: object) -> str:
     if name in peer_options.MISLEADING:
         return peer_options.MISLEADING[name]
     if name in SamplingDefaults.model_fields:
         return "is a sampling default; put it inside override_generation_config"
     valid = [*EngineOptions.model_fields, *peer_options.SGLANG_NAMES, *peer_options.NEUTRAL_VALUES]
-    if isinstance(value, dict) and (inner := [key for key in value if option_name(key) in valid]):
-        return f"unknown option; {', '.join(inner)} must stand at the top level, not inside it"
-    return f"unknown option{nearest(name, valid) or '; docs/configuration.md lists them'}"
+    if isinstance(value, dict):
+        nested = [key for key in value if option_name(key) in valid]
+        if nested:
+            return f"unknown option; {', '.join(nested)} must stand at the top level, not inside it"
+    advice = nearest(name, valid) or "; docs/configuration.md lists them"
+    return f"unknown option{advice}"
 
 
-def _explain(error: ValidationError, sources: dict[str, Setting]) -> list[str]:
+def _explain(error: ValidationError, sources: Mapping[str, Setting]) -> list[str]:
     problems = []
     for detail in error.errors():
-        if not detail["loc"]:
+        if not detail["loc"]:  # Several options disagree.
             origins = dict.fromkeys(source.origin for source in sources.values())
             problems.append(f"{', '.join(origins)}: {describe(detail)}")
             continue
         name, *inner = map(str, detail["loc"])
-        cause = describe(detail)
-        if detail["type"] == "extra_forbidden":
+        if detail["type"] != "extra_forbidden":
+            cause = describe(detail)
+        elif inner[-1] in EngineOptions.model_fields:
+            cause = "must stand at the top level"
+        else:
             cause = f"unknown key{nearest(inner[-1], SamplingDefaults.model_fields)}"
-            if inner[-1] in EngineOptions.model_fields:
-                cause = "must stand at the top level"
-        problems.append(f"{'.'.join([sources[name].place, *inner])}: {cause}")
+        place = ".".join([sources[name].place, *inner])
+        problems.append(f"{place}: {cause}")
     return problems

@@ -1,10 +1,8 @@
 """Reading the model entries of ray-llm and Ray Serve LLM. Nothing of Ray's is imported or run."""
 
-from typing import Any
-
 from tokenway.errors import ConfigError, quoted
 from tokenway_common.config.deployment.draft import Draft
-from tokenway_common.config.deployment.field_reader import FieldReader, Rule
+from tokenway_common.config.deployment.field_reader import FieldReader, Rule, read_elsewhere
 from tokenway_common.config.deployment.model_config import Autoscaling
 from tokenway_common.config.engine.options import SamplingDefaults
 from tokenway_common.config.reading.document import Node
@@ -22,14 +20,17 @@ max_replicas_per_node logging_config request_router_config max_constructor_retry
 
 
 class RayModelReader(FieldReader):
+    """Turns one model's entry into a draft. Each private method reads the section of its name."""
+
     def __init__(self, node: Node, problems: list[str], notices: list[str]) -> None:
         super().__init__(problems, notices)
-        self._node, self._draft = node, Draft(node)
+        self._node = node
+        self._draft = Draft(node)
 
     def read_ray_llm(self) -> Draft | None:
-        """None for a model that is not enabled."""
+        """Reads an entry of ray-llm. None stands for a model that is not enabled."""
         node = self._node
-        if not _typed(node["enabled"], bool, True):
+        if not _is_on(node["enabled"]):
             self.notices.append(f"{node['enabled'].place}: the model is not served")
             return None
         _require(node["engine_config"], "model_id")
@@ -38,11 +39,12 @@ class RayModelReader(FieldReader):
             engine_config=self._engine_config,
             deployment_config=self._deployment_config,
             scaling_config=self._scaling_config,
-            enabled=_read_elsewhere,
+            enabled=read_elsewhere,
         )
         return self._draft
 
     def read_serve_llm(self) -> Draft:
+        """Reads an entry of Ray Serve LLM."""
         _require(self._node["model_loading_config"], "model_id")
         self._fields(
             self._node,
@@ -61,13 +63,18 @@ class RayModelReader(FieldReader):
 
     def runtime_env(self, node: Node) -> None:
         for key, child in node.items():
-            self._draft.set("env", child) if key == "env_vars" else self.ray_only(child)
+            if key == "env_vars":
+                self._draft.set("env", child)
+            else:
+                self.ray_only(child)
 
     def _fields(self, node: Node, **rules: Rule) -> None:
         self.read(node, rules, self._draft)
 
     def _name_and_source(self, node: Node, source_key: str) -> None:
-        source = node[source_key] if node[source_key].value is not None else node["model_id"]
+        source = node[source_key]
+        if source.value is None:
+            source = node["model_id"]
         if isinstance(source.value, dict) or "://" in str(source.value):
             raise ConfigError(
                 f"{source.place}: a bucket is not supported; name a folder or Hub model"
@@ -83,14 +90,14 @@ class RayModelReader(FieldReader):
             self._draft.set_engine_option(key, child)
 
     def _model_loading_config(self, node: Node) -> None:
-        elsewhere = dict.fromkeys(("model_id", "model_source"), _read_elsewhere)
+        elsewhere = dict.fromkeys(("model_id", "model_source"), read_elsewhere)
         self._fields(node, **elsewhere, tokenizer_source=self._tokenizer)
         self._name_and_source(node, "model_source")
 
     def _engine_config(self, node: Node) -> None:
         self._fields(
             node,
-            **dict.fromkeys(("model_id", "hf_model_id", "max_total_tokens"), _read_elsewhere),
+            **dict.fromkeys(("model_id", "hf_model_id", "max_total_tokens"), read_elsewhere),
             type=lambda node: _expect(node, "VLLMEngine"),
             tokenizer_id=self._tokenizer,
             engine_kwargs=self._engine_kwargs,
@@ -102,9 +109,10 @@ class RayModelReader(FieldReader):
         )
         self._name_and_source(node, "hf_model_id")
         context = node["max_total_tokens"]
-        if context.value is not None or node["engine_kwargs"]["max_model_len"].value is None:
-            length = _CONTEXT_DEFAULT if context.value is None else None
-            self._draft.set_engine_option("max_model_len", context, length)
+        if context.value is not None:
+            self._draft.set_engine_option("max_model_len", context)
+        elif node["engine_kwargs"]["max_model_len"].value is None:
+            self._draft.set_engine_option("max_model_len", context, _CONTEXT_DEFAULT)
 
     def _generation(self, node: Node) -> None:
         self._fields(
@@ -116,8 +124,8 @@ class RayModelReader(FieldReader):
 
     def _generate_kwargs(self, node: Node) -> None:
         rules: dict[str, Rule] = {key: f"sampling.{key}" for key in SamplingDefaults.model_fields}
-        self._fields(node, **rules, max_tokens="sampling.max_new_tokens", do_sample=_read_elsewhere)
-        if not _typed(node["do_sample"], bool, True):
+        self._fields(node, **rules, max_tokens="sampling.max_new_tokens", do_sample=read_elsewhere)
+        if not _is_on(node["do_sample"]):
             self._draft.set("sampling.temperature", node["do_sample"], 0)
 
     def _deployment_config(self, node: Node) -> None:
@@ -127,11 +135,10 @@ class RayModelReader(FieldReader):
 
         self._fields(
             node,
-            **dict.fromkeys(
-                ("max_concurrent_queries", "max_ongoing_requests"), "max_ongoing_requests"
-            ),
+            max_concurrent_queries="max_ongoing_requests",
+            max_ongoing_requests="max_ongoing_requests",
             max_queued_requests=queue_limit,
-            num_replicas=_read_elsewhere,
+            num_replicas=read_elsewhere,
             autoscaling_config=self._autoscaling_config,
             ray_actor_options=self._actor_options,
             **self.ray_only_rules(*_RAY_DEPLOYMENT_FIELDS),
@@ -145,11 +152,12 @@ class RayModelReader(FieldReader):
     def _autoscaling_config(self, node: Node) -> None:
         names = {name: name for name in Autoscaling.model_fields} | _RENAMED_SCALING
         self._draft.set("autoscaling", node, {})
-        if (both := node["smoothing_factor"]).value is not None:
+        both = node["smoothing_factor"]
+        if both.value is not None:
             self._draft.set("autoscaling.upscaling_factor", both)
             self._draft.set("autoscaling.downscaling_factor", both)
         rules: dict[str, Rule] = {key: f"autoscaling.{name}" for key, name in names.items()}
-        self._fields(node, **rules, smoothing_factor=_read_elsewhere)
+        self._fields(node, **rules, smoothing_factor=read_elsewhere)
         for old, new in _RENAMED_SCALING.items():
             _agree(node, old, new)
 
@@ -171,21 +179,19 @@ class RayModelReader(FieldReader):
         counts = ("num_workers", "num_gpus_per_worker", "num_cpus_per_worker")
         self._fields(
             node,
-            **dict.fromkeys(counts, _read_elsewhere),
+            **dict.fromkeys(counts, read_elsewhere),
             resources_per_worker=other_resources,
             **self.ray_only_rules("placement_strategy", "pg_timeout_s"),
         )
         # `num_workers` is the tensor-parallel size: all of them together make one replica.
-        workers, gpus, cpus = (_typed(node[name], (int, float), 1) for name in counts)
+        workers = _count(node["num_workers"])
+        gpus = _count(node["num_gpus_per_worker"])
+        cpus = _count(node["num_cpus_per_worker"])
         if workers != 1:
             self._draft.set_engine_option("tensor_parallel_size", node["num_workers"])
         self._draft.set("resources.gpus", node["num_gpus_per_worker"], workers * gpus)
         if cpus:
             self._draft.set("resources.cpus", node["num_cpus_per_worker"], workers * cpus)
-
-
-def _read_elsewhere(_node: Node) -> None:
-    """For a field that is read together with its siblings."""
 
 
 def _require(node: Node, key: str) -> None:
@@ -199,14 +205,24 @@ def _expect(node: Node, only: str) -> None:
 
 
 def _agree(node: Node, old: str, new: str) -> None:
-    if len({repr(node[key].value) for key in (old, new) if node[key].value is not None}) > 1:
+    """Refuses a setting that has different values under its old and its new name."""
+    if node[old].value is None or node[new].value is None:
+        return
+    if repr(node[old].value) != repr(node[new].value):
         raise ConfigError(f"{node[old].place}: contradicts {new}, the same setting")
 
 
-def _typed(node: Node, kinds: type | tuple[type, ...], default: Any) -> Any:
+def _is_on(node: Node) -> bool:
+    """A switch, which is on unless it is given."""
+    if not isinstance(node.value, bool | None):
+        raise ConfigError(f"{node.place}: must be true or false, not {quoted(node.value)}")
+    return node.value is not False
+
+
+def _count(node: Node) -> float:
+    """A number, which is 1 unless it is given."""
     if node.value is None:
-        return default
-    if type(node.value) not in (kinds if isinstance(kinds, tuple) else (kinds,)):
-        wanted = "true or false" if kinds is bool else "a number"
-        raise ConfigError(f"{node.place}: must be {wanted}, not {quoted(node.value)}")
+        return 1
+    if isinstance(node.value, bool) or not isinstance(node.value, int | float):
+        raise ConfigError(f"{node.place}: must be a number, not {quoted(node.value)}")
     return node.value

@@ -1,5 +1,6 @@
 """A YAML or JSON file as plain values that know where they stand."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,11 +19,12 @@ YAML_BYTES = 256 * 2**10
 MAX_VALUES = 50_000
 """After aliases are expanded."""
 KeyPath = tuple[str | int, ...]
-_CORE = "tag:yaml.org,2002:"
 
 
 @dataclass(frozen=True)
 class Node:
+    """A value in a document, with the file, line and keys that lead to it."""
+
     value: Any
     file: Path | None = None
     """None for a value that came from Python."""
@@ -30,7 +32,7 @@ class Node:
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
     def __getitem__(self, key: str | int) -> "Node":
-        """The value is None if there is nothing under `key`."""
+        """The child under `key`. Its value is None if there is none."""
         value = None
         if isinstance(self.value, dict):
             value = self.value.get(key)
@@ -42,72 +44,73 @@ class Node:
         """A mapping's entries, without those that are null."""
         if not isinstance(self.value, dict | None):
             raise ConfigError(f"{self.place}: must be a mapping, not {quoted(self.value)}")
-        return ((str(k), self[k]) for k, value in (self.value or {}).items() if value is not None)
+        entries = self.value or {}
+        return ((str(key), self[key]) for key, value in entries.items() if value is not None)
 
     def elements(self) -> list["Node"]:
-        """A single item stands for a list of one."""
+        """A list's items. A single item stands for a list of one."""
         if isinstance(self.value, list):
             return [self[index] for index in range(len(self.value))]
         return [] if self.value is None else [self]
 
     @property
     def origin(self) -> str:
+        """The file and the line; for a missing value, the line of its nearest parent."""
         if self.file is None:
             return "Python"
-        known = (self.path[:length] for length in range(len(self.path), -1, -1))
-        line = next((self.lines[path] for path in known if path in self.lines), None)
-        return printable(self.file) + (f":{line}" if line else "")
+        for length in range(len(self.path), -1, -1):
+            line = self.lines.get(self.path[:length])
+            if line:
+                return f"{printable(self.file)}:{line}"
+        return printable(self.file)
 
     @property
     def key_path(self) -> str:
+        """The keys that lead here, as in `models[0].name`."""
         parts = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
         return "".join(parts).removeprefix(".")
 
     @property
     def place(self) -> str:
+        """How a message about this value begins."""
         return f"{self.origin}: {self.key_path}" if self.path else self.origin
 
 
 def read_document(path: Path) -> Node:
+    """The root of a file, which is JSON if its name ends in `.json`, and otherwise YAML."""
     text = read_text(path, YAML_BYTES)
-    is_json = path.suffix.lower() == ".json"
+    reader = _YamlReader(path)
+    if path.suffix.lower() != ".json":
+        return Node(reader.read(text), path, lines=reader.lines)
     try:
-        strict = parse_json(text) if is_json else None
+        value = parse_json(text)
     except JsonError as error:
         raise ConfigError(f"{printable(path)}: {error}") from None
-    reader = _YamlReader(path)
-    try:
-        # JSON is YAML, which gives it line numbers, but YAML allows no tabs for indentation.
-        value = reader.read(text.replace("\t", " ") if is_json else text)
-    except ConfigError:
-        if not is_json:
-            raise
-    return Node(strict if is_json else value, path, (), reader.lines)
+    # Only for the line numbers, which the JSON parser does not give. YAML allows no tabs.
+    with contextlib.suppress(ConfigError):
+        reader.read(text.replace("\t", " "))
+    return Node(value, path, lines=reader.lines)
 
 
 class _YamlReader:
-    """Builds only mappings, lists and scalars, so a file can make no object and run no code."""
+    """Turns YAML into values, and notes the line of each.
+
+    It builds only mappings, lists and scalars, so a file can make no object and run no code.
+    """
 
     def __init__(self, path: Path) -> None:
         self.lines: dict[KeyPath, int] = {}
         self._name = printable(path)
         self._yaml = YAML(typ="safe", pure=True)
         self._yaml.max_depth = 2 * limits.JSON_DEPTH
-        self._values = 0
+        self._value_count = 0
 
-    def read(self, text: str) -> Any:
+    def read(self, text: str) -> object:
         try:
             with warnings.catch_warnings(action="ignore"):
-                roots = [r for r in self._yaml.compose_all(text) if r.tag != f"{_CORE}null"]
+                roots = [root for root in self._yaml.compose_all(text) if _kind(root) != "null"]
         except MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
-            cause = ", ".join(str(part) for part in (error.context, error.problem) if part)
-            if "\\t" in cause:
-                cause = "YAML allows no tab here; use spaces"
-            place = (
-                f"{self._name}:{mark.line + 1}: column {mark.column + 1}" if mark else self._name
-            )
-            raise ConfigError(f"{place}: invalid YAML: {cause}") from None
+            raise self._syntax_error(error, text) from None
         except (YAMLError, RecursionError, ValueError, AssertionError) as error:
             raise ConfigError(f"{self._name}: invalid YAML: {str(error).splitlines()[0]}") from None
         if not roots:
@@ -116,18 +119,19 @@ class _YamlReader:
             raise self._error(roots[1], "a second YAML document starts here; a file holds one")
         return self._build(roots[0], (), 0)
 
-    def _build(self, node: Any, path: KeyPath, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
+    def _build(self, node: nodes.Node, path: KeyPath, depth: int) -> object:
+        self._value_count += 1
+        if self._value_count > MAX_VALUES:
             raise self._error(node, f"aliases expand to more than the limit of {MAX_VALUES} values")
         if depth > limits.JSON_DEPTH:
             raise self._error(node, f"nested deeper than {limits.JSON_DEPTH} levels")
         self.lines.setdefault(path, node.start_mark.line + 1)
-        kind = str(node.tag).removeprefix(_CORE)
+        kind = _kind(node)
         if isinstance(node, nodes.MappingNode) and kind == "map":
             return self._mapping(node, path, depth)
         if isinstance(node, nodes.SequenceNode) and kind == "seq":
-            return [self._build(item, (*path, n), depth + 1) for n, item in enumerate(node.value)]
+            items = enumerate(node.value)
+            return [self._build(item, (*path, index), depth + 1) for index, item in items]
         if isinstance(node, nodes.ScalarNode) and kind in ("str", "timestamp", "value"):
             return node.value
         if isinstance(node, nodes.ScalarNode) and kind in ("null", "bool", "int", "float"):
@@ -137,24 +141,39 @@ class _YamlReader:
                 raise self._error(node, f"{quoted(node.value)} is not a valid {kind}") from None
         raise self._error(node, f"the tag {quoted(str(node.tag))} is not allowed")
 
-    def _mapping(self, node: Any, path: KeyPath, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        sources: list[Any] = []
+    def _mapping(self, node: nodes.MappingNode, path: KeyPath, depth: int) -> dict[str, object]:
+        mapping: dict[str, object] = {}
+        to_merge: list[nodes.Node] = []
         for key, value in node.value:
-            if key.tag == f"{_CORE}merge":
-                sources += value.value if isinstance(value, nodes.SequenceNode) else [value]
+            if _kind(key) == "merge":
+                to_merge += value.value if isinstance(value, nodes.SequenceNode) else [value]
             elif not isinstance(key, nodes.ScalarNode):
                 raise self._error(key, "a key must be plain text")
-            elif key.value in own:
+            elif key.value in mapping:
                 raise self._error(key, f"the key {quoted(key.value)} is given twice")
             else:
                 self.lines.setdefault((*path, key.value), key.start_mark.line + 1)
-                own[key.value] = self._build(value, (*path, key.value), depth + 1)
-        for source in sources:
-            if not isinstance(merged := self._build(source, path, depth + 1), dict):
+                mapping[key.value] = self._build(value, (*path, key.value), depth + 1)
+        for source in to_merge:
+            defaults = self._build(source, path, depth + 1)
+            if not isinstance(defaults, dict):
                 raise self._error(source, "only a mapping can be merged with <<")
-            own = merged | own
-        return own
+            mapping = defaults | mapping
+        return mapping
 
-    def _error(self, node: Any, cause: str) -> ConfigError:
+    def _syntax_error(self, error: MarkedYAMLError, text: str) -> ConfigError:
+        cause = ", ".join(str(part) for part in (error.context, error.problem) if part)
+        mark = error.problem_mark or error.context_mark
+        if mark is None:
+            return ConfigError(f"{self._name}: invalid YAML: {cause}")
+        if text.startswith("\t", mark.index):
+            cause = "YAML allows no tab here; use spaces"
+        place = f"{self._name}:{mark.line + 1}: column {mark.column + 1}"
+        return ConfigError(f"{place}: invalid YAML: {cause}")
+
+    def _error(self, node: nodes.Node, cause: str) -> ConfigError:
         return ConfigError(f"{self._name}:{node.start_mark.line + 1}: {cause}")
+
+
+def _kind(node: nodes.Node) -> str:
+    return str(node.tag).removeprefix("tag:yaml.org,2002:")

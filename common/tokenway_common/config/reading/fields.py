@@ -6,12 +6,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _lower(value: object) -> object:
-    return value.strip().lower().removeprefix("torch.") if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.strip().lower().removeprefix("torch.")
+    return value
 
 
 def _whole(value: object) -> object:
     """JSON has one number type, so 2e9 and 4096.0 are integers."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
 def listed(value: object) -> object:
@@ -27,6 +31,8 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 class StrictModel(BaseModel):
+    """A frozen record that refuses unknown keys and converts no value to another type."""
+
     model_config = ConfigDict(
         extra="forbid",
         strict=True,
