@@ -22,6 +22,7 @@ class Answer:
     usage: pb.Usage = field(default_factory=pb.Usage)
     migration_count: int = 0
     reproducible: bool = False
+    version: str = ""
     _text: list[str] = field(default_factory=list, repr=False, compare=False)
     _reasoning: list[str] = field(default_factory=list, repr=False, compare=False)
 
@@ -47,6 +48,7 @@ class Answer:
             case "started":
                 self.request_id = response.request_id
                 self.model = response.started.model
+                self.version = response.started.version
                 self.seed = response.started.seed
                 self.fingerprint = response.started.fingerprint
             case "finished":

@@ -100,6 +100,14 @@ class AsyncClient:
     async def list_workers(self) -> list[fleet_pb2.Worker]:
         return await self._ask(queries.list_workers())
 
+    async def reload(self) -> list[str]:
+        """Have the router read its configuration again, and return what changed. For admins."""
+        return await self._ask(queries.reload())
+
+    async def drain(self, worker: str) -> None:
+        """Have the router move off the worker of this address or boot id. For admins."""
+        await self._ask(queries.drain(worker))
+
     async def close(self) -> None:
         for channel in self._routers.channels:
             await channel.close()

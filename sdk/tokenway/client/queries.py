@@ -25,6 +25,8 @@ class Query(Generic[Result]):
     request: Proto
     method: Callable[[Stubs], Callable[..., Any]]
     read: Callable[[Any], Result]
+    is_admin: bool = False
+    """Such a call concerns one router, so no other is tried, and it takes as long as it needs."""
 
 
 def tokenize(source: str | Sequence[Message], model: str) -> Query[list[int]]:
@@ -59,6 +61,24 @@ def list_workers() -> Query[list[fleet_pb2.Worker]]:
     )
 
 
+def reload() -> Query[list[str]]:
+    return Query(
+        fleet_pb2.ReloadRequest(),
+        method=lambda stubs: stubs.admin.Reload,
+        read=lambda reply: list(reply.changes),
+        is_admin=True,
+    )
+
+
+def drain(worker: str) -> Query[None]:
+    return Query(
+        fleet_pb2.DrainWorkerRequest(worker=worker),
+        method=lambda stubs: stubs.admin.DrainWorker,
+        read=lambda reply: None,
+        is_admin=True,
+    )
+
+
 class Attempts:
     """Sends a query to one router after another, each at most once."""
 
@@ -66,14 +86,14 @@ class Attempts:
         self._routers = routers
         self._query = query
         self._index = routers.current
-        self._untried = len(routers)
+        self._untried = 1 if query.is_admin else len(routers)
 
     def send(self) -> Any:
         """The reply from a blocking channel, or its awaitable from an asyncio one."""
         self._untried -= 1
         method = self._query.method(self._routers.stubs[self._index])
-        metadata = self._routers.metadata()
-        return method(self._query.request, timeout=_TIMEOUT_SECONDS, metadata=metadata)
+        timeout = None if self._query.is_admin else _TIMEOUT_SECONDS
+        return method(self._query.request, timeout=timeout, metadata=self._routers.metadata())
 
     def move_on(self, error: grpc.RpcError) -> None:
         """Turn to the next router, or raise `TokenwayError` if that cannot help."""

@@ -1,23 +1,25 @@
 """The routers that a client may use."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import grpc
 
 from tokenway.errors import ConfigError
 from tokenway.transport import ClientTls
-from tokenway.v1.fleet_pb2_grpc import FleetServiceStub
+from tokenway.v1.fleet_pb2_grpc import AdminServiceStub, FleetServiceStub
 from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
 
 Channel = TypeVar("Channel", bound=grpc.Channel | grpc.aio.Channel, covariant=True)
 
 
-class Stubs(NamedTuple):
+class Stubs:
     """The services of one router."""
 
-    inference: InferenceServiceStub
-    fleet: FleetServiceStub
+    def __init__(self, channel: grpc.Channel | grpc.aio.Channel) -> None:
+        self.inference = InferenceServiceStub(channel)
+        self.fleet = FleetServiceStub(channel)
+        self.admin = AdminServiceStub(channel)
 
 
 class Routers(Generic[Channel]):
@@ -34,7 +36,7 @@ class Routers(Generic[Channel]):
         if not targets:
             raise ConfigError("a client needs at least one target")
         self.channels: Sequence[Channel] = [open_channel(each, tls) for each in targets]
-        self.stubs = [Stubs(InferenceServiceStub(c), FleetServiceStub(c)) for c in self.channels]
+        self.stubs = [Stubs(channel) for channel in self.channels]
         self.current = 0
         self._api_key = api_key
 

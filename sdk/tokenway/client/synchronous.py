@@ -102,6 +102,14 @@ class Client:
     def list_workers(self) -> list[fleet_pb2.Worker]:
         return self._ask(queries.list_workers())
 
+    def reload(self) -> list[str]:
+        """Have the router read its configuration again, and return what changed. For admins."""
+        return self._ask(queries.reload())
+
+    def drain(self, worker: str) -> None:
+        """Have the router move off the worker of this address or boot id. For admins."""
+        self._ask(queries.drain(worker))
+
     def close(self) -> None:
         for channel in self._routers.channels:
             channel.close()
