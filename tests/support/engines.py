@@ -6,7 +6,7 @@ from tests.support import checkpoints
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.engine.sidecar import layer_of, resolve_options
 from tokenway_common.link import worker_pb2 as link
-from tokenway_worker.engines.interface import Updates
+from tokenway_worker.engines.interface import Ending, Scheduled, Updates
 
 WORDS = (
     checkpoints.byte_level_tokenizer().encode("the quick brown fox jumps over the lazy dog ").ids
@@ -39,8 +39,12 @@ class Scripted:
     def __init__(
         self, script=None, *, name="tiny", pause=0.0, hold_at=None, template=None, **described
     ):
-        self.script, self.pause, self.hold_at = script, pause, hold_at
-        self.jobs, self.cancelled, self.active = [], [], {}
+        self.script = script
+        self.pause = pause
+        self.hold_at = hold_at
+        self.jobs = []
+        self.cancelled = []
+        self.active = {}
         self._wake = asyncio.Event()
         self._scheduled = set()
         self._assets = link.TextAssets(
@@ -83,7 +87,8 @@ class Scripted:
         step = 0
         while True:
             self._wake.clear()
-            updates = Updates(step := step + 1)
+            step += 1
+            updates = Updates(step)
             for request_id in list(self.active)[: self._description.max_running]:
                 self._advance(request_id, updates)
             if updates.tokens or updates.scheduled:
@@ -99,7 +104,7 @@ class Scripted:
         job, position = self.active[request_id]
         if request_id not in self._scheduled:
             self._scheduled.add(request_id)
-            updates.scheduled.append((request_id, 0))
+            updates.scheduled.append(Scheduled(request_id, cached_tokens=0))
         if position == self.hold_at:
             return
         token = WORDS[position % len(WORDS)]
@@ -109,28 +114,30 @@ class Scripted:
         if job.HasField("logprobs"):
             top = [pb.Logprob(token_id=3 + n, logprob=-1 - n) for n in range(job.logprobs)]
             logprobs = pb.TokenLogprobs(chosen=pb.Logprob(token_id=token, logprob=-0.5), top=top)
-        updates.tokens.append((request_id, token, position, logprobs))
+        updates.tokens.add(request_id, token, position, logprobs)
         self.active[request_id][1] += 1
         if token in job.stop_token_ids or position + 1 >= job.max_tokens:
             del self.active[request_id]
             stopped = token in job.stop_token_ids
             reason = pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH
-            updates.endings.append((request_id, reason))
+            updates.endings.append(Ending(request_id, reason))
 
 
 class Tripwire:
     """Calls `action` in place of delivering the token at position `at`, once for each arming."""
 
     def __init__(self):
-        self.at, self.fired = None, 0
+        self.at = None
+        self.fired = 0
 
     def around(self, engine, action):
         inner = engine.updates
 
         async def updates():
             async for batch in inner():
-                if any(position == self.at for _, _, position, _ in batch.tokens):
-                    self.at, self.fired = None, self.fired + 1
+                if self.at in batch.tokens.positions:
+                    self.at = None
+                    self.fired += 1
                     action()
                 yield batch
 

@@ -36,6 +36,14 @@ _RANGES = {
     "frequency_penalty": _Range(-2, 2),
 }
 SAMPLING_SETTINGS = tuple(_RANGES)
+_FIELD_OF_FEATURE = {
+    link.FEATURE_PRIORITY: "priority",
+    link.FEATURE_PROMPT_LOGPROBS: "prompt_logprobs",
+    link.FEATURE_CONSTRAINT: "constraint",
+    link.FEATURE_CONSTRAINT_RESUME: "resume",
+    link.FEATURE_LOGIT_BIAS: "logit_bias",
+    link.FEATURE_MIN_P: "min_p",
+}
 
 
 def check_job(job: link.Job, worker: link.Description) -> None:
@@ -63,24 +71,26 @@ def check_job(job: link.Job, worker: link.Description) -> None:
     _check_features(job, worker)
 
 
-def _check_features(job: link.Job, worker: link.Description) -> None:
-    def require(feature: int, field: str, what: str = "") -> None:
-        if feature not in worker.features:
-            cause = f"{what or field} is not supported by this model's engine ({worker.engine})"
-            raise unsupported(cause, field=field)
+def features_needed(job: link.Job) -> frozenset[link.Feature]:
+    """What an engine must offer to run this job."""
+    has_constraint = job.HasField("constraint")
+    uses = {
+        link.FEATURE_PRIORITY: job.priority != 0,
+        link.FEATURE_PROMPT_LOGPROBS: job.HasField("prompt_logprobs"),
+        link.FEATURE_CONSTRAINT: has_constraint,
+        link.FEATURE_CONSTRAINT_RESUME: has_constraint and len(job.generated_ids) > 0,
+        link.FEATURE_LOGIT_BIAS: len(job.sampling.logit_bias) > 0,
+        link.FEATURE_MIN_P: job.sampling.min_p != 0,
+    }
+    return frozenset(feature for feature, is_used in uses.items() if is_used)
 
-    if job.priority:
-        require(link.FEATURE_PRIORITY, "priority")
-    if job.HasField("prompt_logprobs"):
-        require(link.FEATURE_PROMPT_LOGPROBS, "prompt_logprobs")
-    if job.HasField("constraint"):
-        require(link.FEATURE_CONSTRAINT, "constraint")
-    if job.sampling.logit_bias:
-        require(link.FEATURE_LOGIT_BIAS, "logit_bias")
-    if job.sampling.min_p:
-        require(link.FEATURE_MIN_P, "min_p")
-    if job.HasField("constraint") and job.generated_ids:
-        require(link.FEATURE_CONSTRAINT_RESUME, "resume", "resume with a constraint")
+
+def _check_features(job: link.Job, worker: link.Description) -> None:
+    if missing := features_needed(job).difference(worker.features):
+        field = _FIELD_OF_FEATURE[min(missing)]
+        what = "resume with a constraint" if field == "resume" else field
+        cause = f"{what} is not supported by this model's engine ({worker.engine})"
+        raise unsupported(cause, field=field)
 
 
 def _check_sampling(sampling: pb.Sampling) -> None:

@@ -24,9 +24,14 @@ from tokenway_worker.service.streams import SERVICE_NAME, WorkerService
 
 log = structlog.get_logger()
 
+# A router sends the next choice of a call only when the previous one has ended.
+_LINGER_SECONDS = 0.25
+
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """Where a worker listens, and its limits."""
+
     host: str = "127.0.0.1"
     port: int = 50061
     socket: str | None = None
@@ -39,6 +44,8 @@ class WorkerSettings:
 
 
 class Worker:
+    """Listens first, so that probes are answered while the engine loads."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._server = GrpcServer([SERVICE_NAME])
@@ -61,12 +68,14 @@ class Worker:
         """Serve until `stop` is set and the requests have left. Raises if the engine dies."""
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._server.stop)
-            stack.callback((tracing := Tracing("tokenway-worker")).close)
+            tracing = Tracing("tokenway-worker")
+            stack.callback(tracing.close)
             loading = asyncio.ensure_future(load())
             await first_of(loading, stop.wait())
             if loading.cancelled() or not loading.done():
                 return
-            stack.push_async_callback((engine := loading.result()).close)
+            engine = loading.result()
+            stack.push_async_callback(engine.close)
             dispatcher = Dispatcher(engine, self._settings.queue, tracing)
             stack.callback(dispatcher.disconnect_all)
             self._serve_metrics(dispatcher, stack)
@@ -77,7 +86,8 @@ class Worker:
             )
 
     async def _serve_and_drain(self, dispatcher: Dispatcher, stop: asyncio.Event) -> None:
-        self.service.dispatcher, description = dispatcher, dispatcher.description
+        self.service.dispatcher = dispatcher
+        description = dispatcher.description
         await self._server.set_ready(True)
         log.info(
             "worker ready",
@@ -93,11 +103,12 @@ class Worker:
         dispatcher.drain()
         await self._server.set_ready(False)
         deadline = time.monotonic() + self._settings.drain_seconds
-        while not dispatcher.is_idle and time.monotonic() < deadline:
+        while _has_work(dispatcher) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
 
     def _serve_metrics(self, dispatcher: Dispatcher, stack: contextlib.AsyncExitStack) -> None:
-        host, port = self._settings.host, self._settings.metrics_port
+        host = self._settings.host
+        port = self._settings.metrics_port
         if port is None:
             return
         try:
@@ -106,3 +117,9 @@ class Worker:
             raise ServiceError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         stack.callback(server.server_close)
         stack.callback(server.shutdown)
+
+
+def _has_work(dispatcher: Dispatcher) -> bool:
+    if not dispatcher.is_idle or time.monotonic() - dispatcher.last_active < _LINGER_SECONDS:
+        return True
+    return any(router.outbox.backlog for router in dispatcher.routers)

@@ -5,27 +5,20 @@ import hashlib
 import itertools
 import time
 import uuid
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import structlog
 from grpc import StatusCode
 
 from tokenway.enum_names import finish_reason_name
-from tokenway.errors import (
-    ServiceError,
-    TokenwayError,
-    busy,
-    deadline_passed,
-    invalid,
-    unavailable,
-)
+from tokenway.errors import ServiceError, TokenwayError, busy, deadline_passed, invalid, unavailable
 from tokenway.v1 import fleet_pb2
-from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import check_job
-from tokenway_common.service.tracing import Span, Tracing
-from tokenway_worker.engines.interface import Engine, Outcome, Updates
+from tokenway_common.service.tracing import Span, TraceContext, Tracing
+from tokenway_worker.engines.interface import Engine, Outcome, Tokens, Updates
 from tokenway_worker.service.admission import Admission, QueueLimits
 from tokenway_worker.service.metrics import WorkerMetrics
 from tokenway_worker.service.outbox import Outbox
@@ -38,17 +31,22 @@ _CANCELLED = TokenwayError(StatusCode.CANCELLED, "cancelled")
 
 @dataclass(eq=False)
 class RouterLink:
+    """One connected router."""
+
     outbox: Outbox = field(default_factory=Outbox)
     requests: dict[int, "_Request"] = field(default_factory=dict)
-    """By the router's id."""
+    """By their `link_id`."""
 
 
 @dataclass(slots=True, eq=False)
 class _Request:
     id: int
-    router: RouterLink
+    """What the engine calls it."""
     link_id: int
+    """What its router calls it."""
     name: str
+    """What logs and traces call it."""
+    router: RouterLink
     span: Span
     prompt_tokens: int
     deadline: asyncio.TimerHandle | None = None
@@ -56,181 +54,228 @@ class _Request:
 
 
 class Dispatcher:
+    """Stands between the routers' streams and the engine. All of it runs on the event loop."""
+
     def __init__(self, engine: Engine, queue: QueueLimits, tracing: Tracing) -> None:
-        self.description, assets = engine.describe()
+        description, assets = engine.describe()
+        self.description = description
         self.assets = assets.SerializeToString(deterministic=True)
-        self.description.boot_id = uuid.uuid4().hex[:12]
-        self.description.assets_digest = hashlib.sha256(self.assets).hexdigest()
         self.metrics = WorkerMetrics(self.load)
+        self.routers: set[RouterLink] = set()
         self.draining = False
         self.step = 0
-        self._engine, self._tracing = engine, tracing
-        self._admission = Admission(queue, self.description.max_running)
+        self.last_active = 0.0
+        """When a request last left the engine, by the monotonic clock."""
+        self._engine = engine
+        self._tracing = tracing
+        self._admission = Admission(queue, description.max_running)
         self._ids = itertools.count()
         self._requests: dict[int, _Request] = {}
-        self._routers: set[RouterLink] = set()
-        self._cached: set[bytes] = set()
+        self._cached_blocks: set[bytes] = set()
         self._engine_load: fleet_pb2.Load | None = None
         self._progress_at = time.monotonic()
+        description.boot_id = uuid.uuid4().hex[:12]
+        description.assets_digest = hashlib.sha256(self.assets).hexdigest()
+        description.ready_time_ns = time.time_ns()
+        description.max_requests = self._admission.capacity
+        description.max_queued_tokens = queue.tokens
 
     @property
     def is_idle(self) -> bool:
         return not self._requests
 
     def load(self) -> fleet_pb2.Load:
-        """The engine's report is a step old, so requests are counted here."""
-        load, waiting = fleet_pb2.Load(), self._admission.waiting
+        """The engine's last report, with the requests counted here, since that is a step old."""
+        load = fleet_pb2.Load()
         if self._engine_load is not None:
             load.CopyFrom(self._engine_load)
-        load.waiting = max(waiting, min(load.waiting, len(self._requests)))
-        load.running = len(self._requests) - load.waiting
+        held = len(self._requests)
+        load.waiting = max(self._admission.waiting, min(load.waiting, held))
+        load.running = held - load.waiting
         load.pending_tokens = max(load.pending_tokens, self._admission.waiting_tokens)
         return load
 
     def connect(self) -> RouterLink:
         router = RouterLink()
         router.outbox.message().description.CopyFrom(self.description)
-        router.outbox.add_cache_changes(True, list(self._cached))
-        self._routers.add(router)
+        router.outbox.add_cache_changes(list(self._cached_blocks), stored=True)
+        self.routers.add(router)
         return router
 
     def disconnect(self, router: RouterLink) -> None:
-        self._routers.discard(router)
+        self.routers.discard(router)
         router.outbox.close()
         for link_id in list(router.requests):
             self.cancel(router, link_id)
 
+    def disconnect_all(self) -> None:
+        for router in list(self.routers):
+            self.disconnect(router)
+
     def start(self, router: RouterLink, start: link.Start) -> None:
+        """Take a request or refuse it. Whatever goes wrong ends only this request."""
         if router.outbox.closed:
             return
-        job, span = start.job, self._tracing.span("worker.generate", start.traceparent)
         if self.is_idle:
             self._progress_at = time.monotonic()
         self.cancel(router, start.id)
-        name = start.request_id[:128]
-        request = _Request(next(self._ids), router, start.id, name, span, len(job.prompt_ids))
-        self._requests[request.id] = router.requests[start.id] = request
+        trace = TraceContext(start.traceparent, start.tracestate)
+        request = _Request(
+            id=next(self._ids),
+            link_id=start.id,
+            name=start.request_id[: limits.REQUEST_ID_BYTES],
+            router=router,
+            span=self._tracing.span("worker.generate", trace),
+            prompt_tokens=len(start.job.prompt_ids),
+        )
+        self._requests[request.id] = request
+        router.requests[request.link_id] = request
         try:
-            if self.draining:
+            if self.draining and not start.continues_call:
                 raise unavailable("the worker is shutting down")
-            check_job(job, self.description)
-            if len(job.generated_ids) >= max(1, job.max_tokens):
-                raise invalid("resume.token_ids already reach max_tokens", field="resume.token_ids")
-            tokens = len(job.prompt_ids) + len(job.generated_ids)
-            for displaced in self._admission.admit(request.id, job.tenant, tokens):
-                self._abort(displaced, busy("the queue is full, and this tenant holds the most"))
-        except TokenwayError as error:
-            self._end(request, error)
+            self._admit(request, start.job)
+        except Exception as error:
+            self._fail_to_start(request, error)
             return
         if start.HasField("timeout_seconds") and start.timeout_seconds < limits.TIMEOUT_SECONDS:
             request.deadline = asyncio.get_running_loop().call_later(
                 max(0, start.timeout_seconds), self._abort, request.id, deadline_passed()
             )
-        request.starting = asyncio.create_task(self._hand_to_engine(request, job))
+        request.starting = asyncio.create_task(self._hand_to_engine(request, start.job))
 
     def cancel(self, router: RouterLink, link_id: int) -> None:
         if request := router.requests.get(link_id):
             self._abort(request.id, _CANCELLED)
 
     def drain(self) -> None:
+        """Refuse new calls, and tell the routers."""
         self.draining = True
         self._wake_routers()
 
-    def disconnect_all(self) -> None:
-        for router in list(self._routers):
-            self.disconnect(router)
-
     async def relay_updates(self) -> None:
-        """Runs until the engine dies."""
+        """Pass the engine's updates on to the routers, and raise when it dies."""
         async for updates in self._engine.updates():
             self._relay(updates)
         raise ServiceError("the engine has stopped")
 
     async def keep_watch(self, stall_seconds: float) -> None:
-        """Sends heartbeats, and raises once the engine has had work and no step for too long."""
+        """Send heartbeats, and raise once the engine has had work and no step for too long."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             for request_id in self._admission.overdue():
                 self._abort(request_id, busy("the request waited too long in the worker's queue"))
-            for router in [router for router in self._routers if router.outbox.closed]:
-                self.disconnect(router)
+            for router in [router for router in self.routers if router.outbox.is_stuck]:
+                self.disconnect(router)  # It will resume its requests elsewhere.
             self._wake_routers()
             if self._requests and time.monotonic() - self._progress_at > stall_seconds:
                 raise ServiceError(f"the engine has finished no step in {stall_seconds:g} seconds")
 
+    def _admit(self, request: _Request, job: link.Job) -> None:
+        tokens = len(job.prompt_ids) + len(job.generated_ids)
+        # Room comes first, so that a refusal costs the same however long its prompt is.
+        displaced = self._admission.find_room(job.tenant, tokens)
+        check_job(job, self.description)
+        if len(job.generated_ids) >= max(1, job.max_tokens):
+            raise invalid("resume.token_ids already reach max_tokens", field="resume.token_ids")
+        for request_id in displaced:
+            self._abort(request_id, busy("the queue is full, and this tenant holds the most"))
+        self._admission.admit(request.id, job.tenant, tokens)
+
     async def _hand_to_engine(self, request: _Request, job: link.Job) -> None:
         try:
             await self._engine.start(request.id, job)
-        except TokenwayError as error:
-            self._end(request, error)
-        except Exception:
-            log.exception("request failed to start", request_id=request.name)
-            cause = "the engine could not start the request; the worker's log has the cause"
-            self._end(request, TokenwayError(StatusCode.INTERNAL, cause))
+        except Exception as error:
+            self._fail_to_start(request, error)
         else:
             request.router.outbox.message().accepted.append(request.link_id)
         request.starting = None
 
+    def _fail_to_start(self, request: _Request, error: Exception) -> None:
+        if not isinstance(error, TokenwayError):
+            log.error("request failed to start", request_id=request.name, exc_info=error)
+            cause = "the engine could not start the request; the worker's log has the cause"
+            error = TokenwayError(StatusCode.INTERNAL, cause)
+        self._end(request, error)
+
     def _relay(self, updates: Updates) -> None:
-        requests, metrics = self._requests, self.metrics
         if updates.step != self.step:
-            self.step, self._progress_at = updates.step, time.monotonic()
-        for request_id, cached in updates.scheduled:
-            if request := requests.get(request_id):
-                metrics.queue_time.observe(self._admission.scheduled(request_id))
-                metrics.prompt_tokens.inc(request.prompt_tokens)
-                metrics.cached_tokens.inc(cached := min(cached, request.prompt_tokens))
-                message = request.router.outbox.message()
-                message.scheduled.add(id=request.link_id, cached_tokens=cached)
-        for request_id, position, entries in updates.prompt_logprobs:
-            if request := requests.get(request_id):
-                request.router.outbox.add_prompt_logprobs(request.link_id, position, entries)
-        tokens: dict[RouterLink, list[tuple[int, int, int, pb.TokenLogprobs | None]]] = {}
-        for request_id, token_id, position, logprobs in updates.tokens:
-            if request := requests.get(request_id):
-                row = (request.link_id, token_id, position, logprobs)
-                tokens.setdefault(request.router, []).append(row)
-        for router, rows in tokens.items():
-            router.outbox.add_tokens(rows)
+            self.step = updates.step
+            self._progress_at = time.monotonic()
+        for request_id, cached_tokens in updates.scheduled:
+            if request := self._requests.get(request_id):
+                self._relay_scheduled(request, min(cached_tokens, request.prompt_tokens))
+        for request_id, position, logprobs in updates.prompt_logprobs:
+            if request := self._requests.get(request_id):
+                request.router.outbox.add_prompt_logprobs(request.link_id, position, logprobs)
+        self._relay_tokens(updates.tokens)
         for request_id, outcome in updates.endings:
-            if request := requests.get(request_id):
+            if request := self._requests.get(request_id):
                 self._end(request, outcome)
-        for stored, changes in itertools.groupby(updates.cache_changes, lambda change: change[0]):
-            hashes = [block_hash for _, block_hash in changes]
-            (self._cached.update if stored else self._cached.difference_update)(hashes)
-            for router in self._routers:
-                router.outbox.add_cache_changes(stored, hashes)
-        metrics.generated_tokens.inc(len(updates.tokens))
-        metrics.preemptions.inc(updates.preemptions)
+        for stored, changes in itertools.groupby(updates.cache_changes, lambda each: each[0]):
+            self._relay_cache_changes([block_hash for _, block_hash in changes], stored)
+        self.metrics.preemptions.inc(updates.preemptions)
         self._engine_load = updates.load
         self._wake_routers()
 
+    def _relay_scheduled(self, request: _Request, cached_tokens: int) -> None:
+        self.metrics.queue_time.observe(self._admission.stop_waiting(request.id))
+        self.metrics.prompt_tokens.inc(request.prompt_tokens)
+        self.metrics.cached_tokens.inc(cached_tokens)
+        message = request.router.outbox.message()
+        message.scheduled.add(id=request.link_id, cached_tokens=cached_tokens)
+
+    def _relay_tokens(self, tokens: Tokens) -> None:
+        link_ids: defaultdict[RouterLink, dict[int, int]] = defaultdict(dict)
+        for row, request in enumerate(map(self._requests.get, tokens.request_ids)):
+            if request:
+                link_ids[request.router][row] = request.link_id
+        for router, by_row in link_ids.items():
+            router.outbox.add_tokens(tokens, by_row)
+        self.metrics.generated_tokens.inc(len(tokens))
+
+    def _relay_cache_changes(self, hashes: list[bytes], stored: bool) -> None:
+        if stored:
+            self._cached_blocks.update(hashes)
+        else:
+            self._cached_blocks.difference_update(hashes)
+        for router in self.routers:
+            router.outbox.add_cache_changes(hashes, stored=stored)
+
     def _wake_routers(self) -> None:
-        for router in self._routers:
-            router.outbox.message(weight=0)
+        for router in self.routers:
+            router.outbox.wake()
 
     def _abort(self, request_id: int, error: TokenwayError) -> None:
-        if request := self._requests.get(request_id):
-            if request.starting:
-                request.starting.cancel()
+        request = self._requests.get(request_id)
+        if request is None:
+            return
+        if request.starting:
+            request.starting.cancel()
+        try:
             self._engine.cancel(request_id)
-            self._end(request, error)
+        except Exception:
+            log.exception("request failed to stop", request_id=request.name)
+        self._end(request, error)
 
     def _end(self, request: _Request, outcome: Outcome) -> None:
-        del self._requests[request.id], request.router.requests[request.link_id]
-        self._admission.release(request.id)
+        if self._requests.pop(request.id, None) is None:
+            return
+        del request.router.requests[request.link_id]
+        if self._admission.release(request.id):
+            self.last_active = time.monotonic()
         if request.deadline:
             request.deadline.cancel()
-        if isinstance(outcome, TokenwayError):
-            result, ending = outcome.code.name.lower(), link.Ending(failed=outcome.to_proto())
+        outbox = request.router.outbox
+        failure = ""
+        if outcome is _CANCELLED:  # The router asked for this, and wants no answer.
+            result = "cancelled"
+        elif isinstance(outcome, TokenwayError):
+            result = failure = outcome.code.name.lower()
+            outbox.add_ending(link.Ending(id=request.link_id, failed=outcome.to_proto()))
         else:
-            result, ending = finish_reason_name(outcome), link.Ending(reason=outcome)
-        if outcome is not _CANCELLED:
-            ending.id = request.link_id
-            request.router.outbox.message().endings.append(ending)
+            result = finish_reason_name(outcome)
+            outbox.add_ending(link.Ending(id=request.link_id, reason=outcome))
         self.metrics.requests.labels(result).inc()
-        failed = ending.HasField("failed") and outcome is not _CANCELLED
-        request.span.end(result if failed else "", request_id=request.name, outcome=result)
-        log.info(
-            "request ended", request_id=request.name, outcome=result, **request.span.log_fields
-        )
+        span = request.span
+        span.end(failure, request_id=request.name, outcome=result)
+        log.info("request ended", request_id=request.name, outcome=result, **span.log_fields)

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import Counter, Gauge, Histogram
 
 from tokenway.v1 import fleet_pb2
-from tokenway_common.service.metrics import LATENCY_BUCKETS
+from tokenway_common.service.metrics import LATENCY_BUCKETS, service_registry
 
 
 class WorkerMetrics:
     def __init__(self, load: Callable[[], fleet_pb2.Load]) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        registry = service_registry("tokenway_worker")
+        self.registry = registry
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"tokenway_worker_{name}", meaning, labels, registry=registry)

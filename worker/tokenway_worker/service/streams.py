@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,7 +13,10 @@ from tokenway_common.link import worker_pb2_grpc
 from tokenway_worker.service.dispatcher import Dispatcher, RouterLink
 
 SERVICE_NAME = link.DESCRIPTOR.services_by_name["WorkerService"].full_name
+MAX_ROUTERS = 1024
 _CHUNK_BYTES = 2**20
+# The longest that a router's commands may keep the event loop from relaying tokens.
+_TURN_SECONDS = 0.01
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -26,21 +30,21 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
 
     async def Run(self, _commands: object, context: Context) -> None:
         dispatcher = await self._loaded(context)
+        if len(dispatcher.routers) >= MAX_ROUTERS:
+            cause = f"a worker serves at most {MAX_ROUTERS} routers"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
         router = dispatcher.connect()
         # Never cancelled: its pending read ends with the call, and grpc.aio would leak it.
-        self._readers.add(
-            reader := asyncio.create_task(_read_commands(dispatcher, router, context))
-        )
+        reader = asyncio.create_task(_read_commands(dispatcher, router, context))
+        self._readers.add(reader)
         reader.add_done_callback(self._readers.discard)
         try:
-            is_last = False
-            while not is_last:
-                messages = await router.outbox.take()
-                is_last = router.outbox.closed
-                for message in messages:
-                    message.load.CopyFrom(dispatcher.load())
-                    message.draining, message.step = dispatcher.draining, dispatcher.step
-                    await context.write(message)
+            while not router.outbox.is_finished:
+                message = await router.outbox.take()
+                message.load.CopyFrom(dispatcher.load())
+                message.draining = dispatcher.draining
+                message.step = dispatcher.step
+                await context.write(message)
         except grpc.aio.BaseError:
             pass  # The router has gone.
         finally:
@@ -66,9 +70,17 @@ async def _read_commands(dispatcher: Dispatcher, router: RouterLink, context: Co
     try:
         with contextlib.suppress(grpc.aio.BaseError):
             while isinstance(commands := await context.read(), link.RunRequest):
-                for start in commands.starts:
-                    dispatcher.start(router, start)
-                for link_id in commands.cancels:
-                    dispatcher.cancel(router, link_id)
+                await _obey(commands, dispatcher, router)
     finally:
         dispatcher.disconnect(router)
+
+
+async def _obey(commands: link.RunRequest, dispatcher: Dispatcher, router: RouterLink) -> None:
+    turn_began = time.monotonic()
+    for start in commands.starts:
+        if time.monotonic() - turn_began > _TURN_SECONDS:
+            await asyncio.sleep(0)
+            turn_began = time.monotonic()
+        dispatcher.start(router, start)
+    for link_id in commands.cancels:
+        dispatcher.cancel(router, link_id)

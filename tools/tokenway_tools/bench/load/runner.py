@@ -37,7 +37,7 @@ class Runner:
             await self._engine.start(request_id, job)
         while running:
             updates = await anext(self._updates)
-            tokens.update([row[0] for row in updates.tokens])
+            tokens.update(updates.tokens.request_ids)
             for request_id, outcome in updates.endings:
                 job = running.pop(request_id)
                 if isinstance(outcome, TokenwayError):
