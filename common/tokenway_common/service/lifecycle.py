@@ -4,13 +4,23 @@ import asyncio
 import signal
 from collections.abc import Awaitable
 
+_termination_events: dict[asyncio.AbstractEventLoop, asyncio.Event] = {}
+
 
 def termination_event() -> asyncio.Event:
     """An event that SIGTERM and SIGINT set."""
     event = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    _termination_events[asyncio.get_running_loop()] = event
+    reclaim_signals()
     return event
+
+
+def reclaim_signals() -> None:
+    """Make the signals set the `termination_event` again, after a library has taken them."""
+    loop = asyncio.get_running_loop()
+    if event := _termination_events.get(loop):
+        loop.add_signal_handler(signal.SIGTERM, event.set)
+        loop.add_signal_handler(signal.SIGINT, event.set)
 
 
 async def first_of(*work: Awaitable[object]) -> None:

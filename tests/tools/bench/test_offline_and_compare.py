@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from tests.tools.bench.test_encoding import strictly
 
 from tests.support.programs import ROOT, in_process
+from tests.tools.bench.test_encoding import strictly
 
 # As vLLM writes it, with a bare NaN and without our own keys.
 THEIRS = """{"model_id": "<script>", "completed": 9, "failed": 0, "output_throughput": 100.0,

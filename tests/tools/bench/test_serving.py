@@ -7,12 +7,12 @@ import time
 
 import pytest
 from aiohttp import web
-from tests.tools.bench.test_encoding import strictly
 
 from benchmarks.processes import TOKENWAY, free_port
 from tests.support import engines
 from tests.support.fleet import until
 from tests.support.programs import in_process
+from tests.tools.bench.test_encoding import strictly
 from tokenway_tools.bench.load.clients import Measurement
 from tokenway_tools.bench.load.offering import Run, Shape, arrival_times, offer
 from tokenway_tools.bench.results.summary import summarize

@@ -10,7 +10,7 @@ Loaded = TypeVar("Loaded")
 
 
 async def on_daemon_thread(work: Callable[[], Loaded]) -> Loaded:
-    """Unlike the loop's own threads, it does not hold up a process that is asked to stop."""
+    """Run `work` on a thread that, unlike the loop's own, does not hold up the process's exit."""
     result: concurrent.futures.Future[Loaded] = concurrent.futures.Future()
 
     def run() -> None:

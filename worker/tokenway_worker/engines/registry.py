@@ -5,7 +5,7 @@ import gc
 import importlib
 import importlib.util
 from collections.abc import Awaitable, Callable, Sequence
-from types import ModuleType
+from typing import Protocol, cast
 
 from tokenway.errors import ConfigError
 from tokenway_common.config.engine.options import EngineOptions
@@ -15,41 +15,63 @@ from tokenway_worker.engines.external.arguments import Arguments
 from tokenway_worker.engines.interface import Engine
 from tokenway_worker.engines.loading_thread import on_daemon_thread
 
-_INSTALL = {
-    "native": ("torch", "pip install 'tokenway[worker]'"),
-    "vllm": ("vllm", "pip install vllm tokenway, in an environment of its own (see --python)"),
-    "sglang": (
-        "sglang",
-        "pip install sglang tokenway, in an environment of its own (see --python)",
-    ),
-}
+ValidatedOptions = ResolvedOptions | Arguments
+Loader = Callable[[], Awaitable[Engine]]
+
+_NATIVE_PACKAGES = ("torch", "numba", "safetensors")
 
 
-def engine_loader(
-    engine: str, model: str, layers: Sequence[Layer]
-) -> Callable[[], Awaitable[Engine]]:
-    if engine != "native":
-        arguments = check_adapter_arguments(engine, layers)
-        return functools.partial(_adapter(engine).load, model, arguments)
-    resolved = check_native_options(layers)
-    _require(engine, "numba", "safetensors")
+class _Adapter(Protocol):
+    """What the module `external/<engine>_engine.py` holds."""
 
-    def load() -> Engine:
-        gc.disable()  # Importing torch makes many objects, and searching them takes half a second.
-        try:
-            from tokenway_worker.native.startup.loader import load_engine
-        finally:
-            gc.freeze()
-            gc.enable()
-        return load_engine(model, resolved)
+    def check_arguments(self, layers: Sequence[Layer]) -> Arguments: ...
 
-    return lambda: on_daemon_thread(load)
+    async def load(self, model: str, arguments: Arguments) -> Engine: ...
+
+
+def check_engine_options(engine: str, layers: Sequence[Layer]) -> ValidatedOptions:
+    """Merge and validate an engine's options. Nothing after this sees the layers."""
+    if engine == "native":
+        return check_native_options(layers)
+    return check_adapter_arguments(engine, layers)
 
 
 def check_native_options(layers: Sequence[Layer]) -> ResolvedOptions:
     resolved = resolve_options(layers)
     _check_named_files(resolved.options)
     return resolved
+
+
+def check_adapter_arguments(engine: str, layers: Sequence[Layer]) -> Arguments:
+    """This imports the engine, whose own class says which arguments it takes."""
+    remedy = f"pip install {engine} tokenway, in an environment of its own (see --python)"
+    _require(engine, engine, remedy)
+    arguments = _adapter(engine).check_arguments(layers)
+    _check_named_files(arguments.shared)
+    return arguments
+
+
+def loader_for(model: str, options: ValidatedOptions) -> Loader:
+    """A function that loads the model into the engine that the options were validated for."""
+    if isinstance(options, Arguments):
+        return functools.partial(_adapter(options.engine).load, model, options)
+    for package in _NATIVE_PACKAGES:
+        _require("native", package, "pip install 'tokenway[worker]'")
+    return lambda: on_daemon_thread(lambda: _load_native(model, options))
+
+
+def engine_loader(engine: str, model: str, layers: Sequence[Layer]) -> Loader:
+    return loader_for(model, check_engine_options(engine, layers))
+
+
+def _load_native(model: str, options: ResolvedOptions) -> Engine:
+    gc.disable()  # Importing torch makes many objects, and searching them takes half a second.
+    try:
+        from tokenway_worker.native.startup.loader import load_engine
+    finally:
+        gc.freeze()
+        gc.enable()
+    return load_engine(model, options)
 
 
 def _check_named_files(options: EngineOptions) -> None:
@@ -61,21 +83,11 @@ def _check_named_files(options: EngineOptions) -> None:
         read_generation_config(options.generation_config)
 
 
-def check_adapter_arguments(engine: str, layers: Sequence[Layer]) -> Arguments:
-    _require(engine)
-    arguments: Arguments = _adapter(engine).check_arguments(layers)
-    _check_named_files(arguments.shared)
-    return arguments
+def _adapter(engine: str) -> _Adapter:
+    module = importlib.import_module(f"tokenway_worker.engines.external.{engine}_engine")
+    return cast(_Adapter, module)
 
 
-def _adapter(engine: str) -> ModuleType:
-    return importlib.import_module(f"tokenway_worker.engines.external.{engine}_engine")
-
-
-def _require(engine: str, *more_packages: str) -> None:
-    package, command = _INSTALL[engine]
-    for name in (package, *more_packages):
-        if importlib.util.find_spec(name) is None:
-            raise ConfigError(
-                f"the {engine} engine needs {name}, which is not installed: {command}"
-            )
+def _require(engine: str, package: str, remedy: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ConfigError(f"the {engine} engine needs {package}, which is not installed: {remedy}")

@@ -1,31 +1,62 @@
 """Checking a sidecar against the installed engine's own argument class."""
 
-import dataclasses
-import json
-import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import pydantic
-
-from tokenway.errors import ConfigError, quoted
-from tokenway_common.config.engine.options import EngineOptions
-from tokenway_common.config.engine.sidecar import (
-    Layer,
-    Rename,
-    Setting,
-    merge_layers,
-    resolve_options,
+from tokenway.errors import ConfigError
+from tokenway_common.config.engine.options import EngineOptions, ReasoningParser, ToolCallParser
+from tokenway_common.config.engine.sidecar import MergedOptions, Setting, resolve_options
+from tokenway_common.config.reading.suggestions import nearest
+from tokenway_worker.engines.external.argument_types import (
+    Annotation,
+    annotations_of,
+    converted,
+    unknown_keys,
 )
-from tokenway_common.config.reading.suggestions import describe, nearest
 
-# What the worker itself acts on, whichever engine runs the model.
-_SHARED = (
+
+class Objection(NamedTuple):
+    """Values of an argument that would break the worker's contract."""
+
+    applies: Callable[[object], bool]
+    reason: str
+
+
+def never(reason: str) -> Objection:
+    return Objection(lambda value: True, reason)
+
+
+def never_true(reason: str) -> Objection:
+    return Objection(bool, reason)
+
+
+def only(*allowed: object, reason: str) -> Objection:
+    return Objection(lambda value: value not in allowed, reason)
+
+
+ONE_MACHINE = "a worker owns all of its engine's processes, on one machine; add replicas instead"
+ONLY_GENERATION = "a worker generates text"
+NEEDS_TOKENIZER = "constraints need the tokenizer"
+MODEL_IN_SIDECAR = "name the model on the command line"
+_COMMON_OBJECTIONS = {
+    "nnodes": only(1, reason=ONE_MACHINE),
+    "node_rank": never_true(ONE_MACHINE),
+    "skip_tokenizer_init": never_true(NEEDS_TOKENIZER),
+    "stream_interval": only(1, reason="a worker never holds a token back"),
+}
+# What the router acts on, in place of the engine.
+_FOR_ROUTER = (
     "served_model_name",
-    "tokenizer",
     "chat_template",
+    "tool_call_parser",
+    "reasoning_parser",
+    "enable_auto_tool_choice",
+)
+# What the worker acts on, and the engine too if it has the argument.
+_FOR_BOTH = (
+    "tokenizer",
     "revision",
     "download_dir",
     "hf_overrides",
@@ -33,17 +64,9 @@ _SHARED = (
     "override_generation_config",
     "device",
 )
-Objection = tuple[Callable[[Any], object], str]
-"""A test of whether a value would break the worker's contract, and the reason."""
-
-ONE_MACHINE = "a worker owns all of its engine's processes, on one machine; add replicas instead"
-ONLY_GENERATION = "a worker generates text"
-MODEL_IN_SIDECAR: Objection = (lambda value: True, "name the model on the command line")
-_COMMON_OBJECTIONS: dict[str, Objection] = {
-    "nnodes": (lambda value: value != 1, ONE_MACHINE),
-    "node_rank": (bool, ONE_MACHINE),
-    "skip_tokenizer_init": (bool, "constraints need the tokenizer"),
-    "stream_interval": (lambda value: value != 1, "a worker never holds a token back"),
+_ROUTERS_PARSERS = {
+    "tool_call_parser": typing.get_args(ToolCallParser),
+    "reasoning_parser": typing.get_args(ReasoningParser),
 }
 
 
@@ -51,117 +74,79 @@ _COMMON_OBJECTIONS: dict[str, Objection] = {
 class Dialect:
     """One engine's arguments."""
 
+    engine: str
     argument_class: type
     objections: Mapping[str, Objection]
-    rename: Rename = lambda *same: same
     shared_names: Mapping[str, str] = field(default_factory=dict)
-    """The engine's own names for shared options."""
+    """Our names for the engine's arguments that the worker acts on too."""
     nested_classes: Mapping[str, type] = field(default_factory=dict)
-    """For arguments that are declared as plain mappings."""
+    """The classes of arguments that the engine declares as plain mappings."""
     inactive: Mapping[str, str] = field(default_factory=dict)
+    """The arguments that have no effect behind a worker, each with the reason."""
 
 
 @dataclass(frozen=True)
 class Arguments:
-    for_engine: dict[str, Any]
+    """The options of vLLM or SGLang, validated."""
+
+    engine: str
+    for_engine: Mapping[str, Any]
+    """Keyword arguments for the engine's own class."""
     shared: EngineOptions
-    inactive: dict[str, str]
+    """What the worker and the router act on."""
+    inactive: Mapping[str, str]
+    """The options that were set and have no effect, each with the reason."""
+    merged: MergedOptions
+    """The options as they were written, for showing to the user."""
 
 
-def check_against(dialect: Dialect, layers: Sequence[Layer]) -> Arguments:
-    problems: list[str] = []
-    values, sources = merge_layers(layers, problems, dialect.rename)
-    hints, for_engine, shared = _hints(dialect.argument_class), {}, []
-    objections = {**_COMMON_OBJECTIONS, **dialect.objections}
-    for name, value in values.items():
-        place, common = sources[name].place, dialect.shared_names.get(name, name)
-        objects, reason = objections.get(name, (lambda value: False, ""))
-        if value is None and name in hints:
+def check_against(dialect: Dialect, merged: MergedOptions) -> Arguments:
+    """Sort the options into the engine's and the worker's, and report all problems together."""
+    annotations = annotations_of(dialect.argument_class)
+    problems = list(merged.problems)
+    for_engine = {}
+    shared = []
+    inactive = {name: why for name, why in dialect.inactive.items() if name in merged.values}
+    for name, value in merged.values.items():
+        source = merged.sources[name]
+        our_name = dialect.shared_names.get(name, name)
+        is_engines = name in annotations
+        is_shared = our_name in _FOR_BOTH or our_name in _FOR_ROUTER
+        if is_engines and value is None:
             continue
-        if common in _SHARED:
-            shared.append(
-                Setting(common, value, sources[name].origin, sources[name].key_path or name)
-            )
-        if name == "dtype" and isinstance(value, str):
-            value = value.lower()
-        if objects(value):
-            problems.append(f"{place}: {reason}")
-        elif name in hints and name not in ("served_model_name", "chat_template"):
-            known = dialect.nested_classes.get(name, hints[name])
-            try:
-                if unknown := list(_unknown_keys(known, value, place)):
-                    raise ConfigError(*unknown)
-                for_engine[name] = _convert(hints[name], value, place)
-            except ConfigError as error:
-                problems += error.problems
-        elif common not in _SHARED:
-            problems.append(f"{place}: unknown option{nearest(name, hints)}")
+        if is_engines and name in _ROUTERS_PARSERS and value not in _ROUTERS_PARSERS[name]:
+            inactive[name] = "the router parses answers, and has no parser of this name"
+            is_shared = False
+        if is_shared:
+            shared.append(Setting(our_name, value, source.origin, source.key_path or name))
+        try:
+            _check_objections(dialect, name, value, source.place)
+            if is_engines and not (is_shared and name in _FOR_ROUTER):
+                for_engine[name] = _checked(dialect, annotations[name], name, value, source.place)
+            elif not is_shared:
+                raise ConfigError(f"{source.place}: unknown option{nearest(name, annotations)}")
+        except ConfigError as error:
+            problems += error.problems
     try:
         options = resolve_options([shared]).options
     except ConfigError as error:
-        raise ConfigError(*dict.fromkeys([*problems, *error.problems])) from None
+        problems += error.problems
     if problems:
-        raise ConfigError(*problems)
-    return Arguments(
-        for_engine, options, {n: why for n, why in dialect.inactive.items() if n in values}
-    )
+        raise ConfigError(*dict.fromkeys(problems))
+    return Arguments(dialect.engine, for_engine, options, inactive, merged)
 
 
-def _hints(holder: type) -> dict[str, Any]:
-    """By field. An annotation that resolves only for type checkers allows anything."""
-    names = getattr(holder, "__struct_fields__", None) or [
-        f.name for f in dataclasses.fields(holder) if f.init
-    ]
-    hints = dict.fromkeys((name for name in names if not name.startswith("_")), Any)
-    for owner in reversed(holder.__mro__):
-        for name, annotation in getattr(owner, "__annotations__", {}).items():
-            if name in hints:
-                single = type("Field", (), {"__annotations__": {name: annotation}})
-                try:
-                    scope = vars(sys.modules[owner.__module__])
-                    hints[name] = typing.get_type_hints(single, scope, include_extras=True)[name]
-                except (NameError, TypeError, AttributeError):
-                    hints[name] = Any
-    return hints
+def _check_objections(dialect: Dialect, name: str, value: object, place: str) -> None:
+    objection = dialect.objections.get(name) or _COMMON_OBJECTIONS.get(name)
+    if objection and objection.applies(value):
+        raise ConfigError(f"{place}: {objection.reason}")
 
 
-def _unknown_keys(hint: Any, value: object, place: str) -> Iterator[str]:
-    holders = [
-        each
-        for each in (hint, *typing.get_args(hint))
-        if isinstance(each, type) and dataclasses.is_dataclass(each)
-    ]
-    if holders and isinstance(value, dict):
-        hints = _hints(holders[0])
-        for key, inner in value.items():
-            if key in hints:
-                yield from _unknown_keys(hints[key], inner, f"{place}.{key}")
-            else:
-                yield f"{place}.{key}: unknown key{nearest(key, hints)}"
-
-
-def _convert(hint: Any, value: Any, place: str) -> Any:
-    """As JSON, so that a mapping may stand for a class and text for an enum, but not "1" for 1."""
-    for metadata in getattr(hint, "__metadata__", ()):
-        choices = getattr(metadata, "choices", None)
-        if choices and isinstance(value, str) and value not in choices:
-            raise ConfigError(
-                f"{place}: must be one of {', '.join(map(str, choices))}, not {quoted(value)}"
-            )
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    settings = pydantic.ConfigDict(arbitrary_types_allowed=True)
-    try:
-        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(tuple[hint], config=settings)
-        # Inside a class its own validators decide, which often take more than the annotation says.
-        return adapter.validate_json(json.dumps([value]), strict=not isinstance(value, dict))[0]
-    except pydantic.ValidationError as error:
-        detail = error.errors()[0]
-        inner = [
-            str(key)
-            for key in detail["loc"][1:]
-            if isinstance(value, dict) and f'"{key}"' in json.dumps(value)
-        ]
-        raise ConfigError(f"{'.'.join([place, *inner])}: {describe(detail)}") from None
-    except (pydantic.PydanticUserError, NotImplementedError):
-        return value  # pydantic cannot describe this type, so the engine checks it at start.
+def _checked(
+    dialect: Dialect, annotation: Annotation, name: str, value: object, place: str
+) -> object:
+    if name == "dtype" and isinstance(value, str):
+        value = value.lower()
+    if unknown := list(unknown_keys(dialect.nested_classes.get(name, annotation), value, place)):
+        raise ConfigError(*unknown)
+    return converted(annotation, value, place)

@@ -8,7 +8,7 @@ import sys
 
 
 def start_reaper() -> "subprocess.Popen[bytes]":
-    """Closing its standard input, as the worker's death does, sets it off."""
+    """Start the process. It acts when its standard input closes, as at the worker's death."""
     command = [sys.executable, "-P", __file__]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
@@ -20,7 +20,8 @@ def _watch() -> None:
     descendants: set[psutil.Process] = set()
     has_ended = False
     while not has_ended:
-        has_ended = bool(select.select([sys.stdin], [], [], 0.25)[0])
+        readable, _, _ = select.select([sys.stdin], [], [], 0.25)
+        has_ended = bool(readable)
         with contextlib.suppress(psutil.Error):
             descendants = {each for each in descendants if each.is_running()}
             descendants.update(worker.children(recursive=True))

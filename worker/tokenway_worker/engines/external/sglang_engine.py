@@ -9,20 +9,19 @@ os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
 import dataclasses
 import json
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import psutil
 import sglang
-from grpc import StatusCode
 from sglang.srt.server_args import ServerArgs
 
-from tokenway.errors import ConfigError, ServiceError, TokenwayError, invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.engine.peer_options import SGLANG_NAMES
-from tokenway_common.config.engine.sidecar import Layer
+from tokenway_common.config.engine.sidecar import Layer, merge
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
-from tokenway_worker.engines.external import per_request
+from tokenway_worker.engines.external import translation
 from tokenway_worker.engines.external.arguments import (
     MODEL_IN_SIDECAR,
     ONE_MACHINE,
@@ -30,48 +29,47 @@ from tokenway_worker.engines.external.arguments import (
     Arguments,
     Dialect,
     check_against,
+    never,
+    never_true,
+    only,
 )
-from tokenway_worker.engines.external.per_request import Output, PerRequestEngine
+from tokenway_worker.engines.external.per_request import Outputs, PerRequestEngine
+from tokenway_worker.engines.external.translation import Output
+
+Json = dict[str, Any]
 
 _FROM_VLLM_NAMES = {ours: theirs for theirs, ours in SGLANG_NAMES.items()}
-_NO_SERVER = "the router is the server; use its flags"
-_UNKNOWN_CAPACITY = 256
-_CONTEXT_KEPT_BACK = 2  # SGLang's scheduler shortens an answer that would reach the last positions.
-
-
-def _rename(name: str, value: Any) -> tuple[str, Any]:
-    """So that the common flags, which have vLLM's names, work here too."""
-    if name == "enable_prefix_caching" and isinstance(value, bool):
-        value = not value
-    return _FROM_VLLM_NAMES.get(name, name), value
-
-
+_NO_SERVER = never("the router is the server; use its flags")
 _DIALECT = Dialect(
+    "sglang",
     ServerArgs,
     objections={
-        "model_path": MODEL_IN_SIDECAR,
-        **dict.fromkeys(("host", "port", "api_key"), (lambda value: True, _NO_SERVER)),
-        "use_ray": (bool, ONE_MACHINE),
-        "disaggregation_mode": (lambda value: value != "null", "a worker runs whole requests"),
-        "is_embedding": (bool, ONLY_GENERATION),
-        "incremental_streaming_output": (
-            lambda value: not value,
-            "a worker streams only what is new",
-        ),
-        "allow_auto_truncate": (bool, "a prompt is never cut silently"),
-        "preferred_sampling_params": (bool, "use override_generation_config"),
+        "model_path": never(MODEL_IN_SIDECAR),
+        "host": _NO_SERVER,
+        "port": _NO_SERVER,
+        "api_key": _NO_SERVER,
+        "use_ray": never_true(ONE_MACHINE),
+        "disaggregation_mode": only("null", reason="a worker runs whole requests"),
+        "is_embedding": never_true(ONLY_GENERATION),
+        "incremental_streaming_output": only(True, reason="a worker streams only what is new"),
+        "allow_auto_truncate": never_true("a prompt is never cut silently"),
+        "preferred_sampling_params": never_true("use override_generation_config"),
     },
-    rename=_rename,
     shared_names={"tokenizer_path": "tokenizer"},
-    inactive=dict.fromkeys(
-        ("sampling_defaults", "tool_call_parser"), "the router does this itself"
-    ),
+    inactive={
+        "sampling_defaults": "the router does this itself",
+        "default_priority_value": "every request has a priority, which is 0 by default",
+    },
 )
+_UNKNOWN_CAPACITY = 256
+_CONTEXT_KEPT_BACK = 2  # SGLang's scheduler shortens an answer that would reach the last positions.
+# Not all that `re.escape` escapes, since some regex dialects refuse escaped white space.
+_SPECIAL_IN_REGEX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
 def check_arguments(layers: Sequence[Layer]) -> Arguments:
-    arguments = check_against(_DIALECT, layers)
-    given = arguments.for_engine | {"incremental_streaming_output": True}
+    arguments = check_against(_DIALECT, merge(layers, _from_vllm_name))
+    given = {**arguments.for_engine, "incremental_streaming_output": True}
     if overrides := arguments.shared.hf_overrides:
         given["json_model_override_args"] = json.dumps(overrides)
     if given.get("device") == "auto":
@@ -79,55 +77,55 @@ def check_arguments(layers: Sequence[Layer]) -> Arguments:
     return dataclasses.replace(arguments, for_engine=given)
 
 
+def _from_vllm_name(name: str, value: object) -> tuple[str, object]:
+    """So that the common flags, which have vLLM's names, work here too."""
+    if name == "enable_prefix_caching" and isinstance(value, bool):
+        value = not value
+    return _FROM_VLLM_NAMES.get(name, name), value
+
+
 class SglangEngine(PerRequestEngine):
-    def __init__(self, model: str, arguments: Arguments) -> None:
-        super().__init__(model, arguments)
-        given = arguments.for_engine
-        try:
-            self._engine = sglang.Engine(model_path=model, **given)
-        except (ValueError, TypeError, AssertionError) as error:
-            raise ConfigError(f"SGLang refuses its arguments: {error}") from None
-        except RuntimeError as error:
-            raise ServiceError(
-                f"SGLang could not start, and its log has the cause: {error}"
-            ) from None
+    title = "SGLang"
+
+    def launch(self, model: str) -> None:
+        self._engine = sglang.Engine(model_path=model, **self.arguments)
+        self._processes = [psutil.Process(pid) for pid in self._engine.get_all_child_pids()]
+
+    def capabilities(self) -> link.Description:
         manager = self._engine.tokenizer_manager
-        self._pids = list(self._engine.get_all_child_pids())
-        self._lower_runs_first = given.get("schedule_low_priority_values_first", False)
-        features = [link.FEATURE_PROMPT_LOGPROBS, link.FEATURE_CONSTRAINT]
-        features += [link.FEATURE_LOGIT_BIAS, link.FEATURE_MIN_P]
-        if given.get("enable_priority_scheduling"):
+        features = [link.FEATURE_LOGIT_BIAS, link.FEATURE_MIN_P]
+        if self.arguments.get("enable_priority_scheduling"):
             features.append(link.FEATURE_PRIORITY)
+        usable_context = manager.context_len - _CONTEXT_KEPT_BACK
         dtype = str(manager.model_config.dtype).removeprefix("torch.")
-        self.complete_description(
-            link.Description(
-                engine=f"SGLang {sglang.__version__}, {dtype}",
-                vocab_size=manager.model_config.vocab_size,
-                max_model_len=manager.context_len,
-                max_request_tokens=min(
-                    manager.context_len - _CONTEXT_KEPT_BACK, manager.max_req_input_len
-                ),
-                max_logprobs=limits.LOGPROBS,
-                max_running=given.get("max_running_requests", _UNKNOWN_CAPACITY),
-                features=features,
-            )
+        return link.Description(
+            engine=f"SGLang {sglang.__version__}, {dtype}",
+            vocab_size=manager.model_config.vocab_size,
+            max_model_len=manager.context_len,
+            max_request_tokens=min(usable_context, manager.max_req_input_len),
+            max_logprobs=limits.LOGPROBS,
+            max_running=self.arguments.get("max_running_requests", _UNKNOWN_CAPACITY),
+            features=features,
         )
 
-    async def open_stream(self, name: str, job: link.Job) -> AsyncGenerator[Output, None]:
+    async def open_stream(self, name: str, job: link.Job) -> Outputs:
+        parameters = sampling_parameters(job, self.assets.eos_token_ids)
+        if self.arguments.get("enable_deterministic_inference"):
+            parameters["sampling_seed"] = job.sampling.seed  # All without one would get 42.
         scores_prompt = job.HasField("prompt_logprobs")
         results = await self._engine.async_generate(
-            input_ids=[*job.prompt_ids, *job.generated_ids],
-            sampling_params=sampling_parameters(job, self._assets.eos_token_ids),
+            input_ids=translation.input_ids(job),
+            sampling_params=parameters,
             return_logprob=scores_prompt or job.HasField("logprobs"),
             logprob_start_len=0 if scores_prompt else -1,
             top_logprobs_num=max(job.logprobs, job.prompt_logprobs),
             stream=True,
             rid=name,
-            priority=(job.priority if self._lower_runs_first else -job.priority) or None,
+            priority=self._priority(job),
             cache_salt=job.cache_salt.hex() or None,
         )
 
-        async def outputs() -> AsyncGenerator[Output, None]:
+        async def outputs() -> Outputs:
             is_first = True
             async for result in results:
                 yield _translate(result, job, is_first)
@@ -138,76 +136,82 @@ class SglangEngine(PerRequestEngine):
     async def abort(self, name: str) -> None:
         self._engine.tokenizer_manager.abort_request(name)
 
-    def check_health(self) -> None:
-        import psutil
-
-        for pid in self._pids:
-            if not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                raise ServiceError("a process of SGLang has died, and its log has the cause")
+    def has_died(self) -> bool:
+        try:
+            return any(process.status() == psutil.STATUS_ZOMBIE for process in self._processes)
+        except psutil.NoSuchProcess:
+            return True
 
     def shut_down(self) -> None:
         self._engine.shutdown()
+
+    def _priority(self, job: link.Job) -> int | None:
+        """With priorities on, even 0 must be sent: SGLang runs a request without one last."""
+        if not self.arguments.get("enable_priority_scheduling"):
+            return None
+        if self.arguments.get("schedule_low_priority_values_first"):
+            return job.priority
+        return -job.priority
 
 
 load = SglangEngine.load
 
 
-def sampling_parameters(job: link.Job, end_ids: Sequence[int]) -> dict[str, Any]:
-    least, most = per_request.remaining(job)
-    parameters = per_request.shared_sampling(job) | {
-        "sampling_seed": job.sampling.seed,
-        "min_new_tokens": least,
-        "max_new_tokens": most,
-        "ignore_eos": not set(end_ids) <= set(job.stop_token_ids),
-        "logit_bias": {str(token): bias for token, bias in job.sampling.logit_bias.items()} or None,
+def sampling_parameters(job: link.Job, eos_token_ids: Sequence[int]) -> dict[str, object]:
+    """The keyword arguments of SGLang's `SamplingParams`."""
+    logit_bias = {str(token_id): bias for token_id, bias in job.sampling.logit_bias.items()}
+    return {
+        **translation.shared_sampling(job),
+        **_constraint(job.constraint),
+        "sampling_seed": translation.seed(job),
+        "min_new_tokens": translation.min_new_tokens(job),
+        "max_new_tokens": translation.max_new_tokens(job),
+        "ignore_eos": not set(eos_token_ids) <= set(job.stop_token_ids),
+        "logit_bias": logit_bias or None,
     }
-    constraint = job.constraint
+
+
+def _constraint(constraint: pb.Constraint) -> dict[str, str]:
     match constraint.WhichOneof("kind"):
-        case "choice":
-            # Not `re.escape`, whose escaped white space some regex dialects refuse.
-            options = (
-                re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", each)
-                for each in constraint.choice.options
-            )
-            parameters["regex"] = f"({'|'.join(options)})"
+        case "json_schema":
+            return {"json_schema": constraint.json_schema}
+        case "regex":
+            return {"regex": constraint.regex}
         case "grammar":
-            parameters["ebnf"] = constraint.grammar
-        case str(kind):
-            parameters[kind] = getattr(constraint, kind)
-    return parameters
+            return {"ebnf": constraint.grammar}
+        case "choice":
+            options = (_SPECIAL_IN_REGEX.sub(r"\\\g<0>", o) for o in constraint.choice.options)
+            return {"regex": f"({'|'.join(options)})"}
+    return {}
 
 
-def _translate(result: dict[str, Any], job: link.Job, is_first: bool) -> Output:
+def _translate(result: Json, job: link.Job, is_first: bool) -> Output:
     meta = result["meta_info"]
+    reason = meta.get("finish_reason")
+    if reason and reason["type"] == "abort":
+        status = reason.get("status_code")
+        failure = translation.failure(SglangEngine.title, status, reason.get("message"))
+        return Output([], outcome=failure)
     output = Output(list(result["output_ids"]), cached_tokens=meta.get("cached_tokens") or 0)
     if job.HasField("logprobs"):
-        output.logprobs = _logprobs(meta, "output", job.logprobs, skip=0)
+        output.logprobs = list(_logprobs(meta, "output", slice(None), job.logprobs))
     if is_first and job.HasField("prompt_logprobs"):
-        output.prompt_logprobs = _logprobs(meta, "input", job.prompt_logprobs, skip=1)
-    if reason := meta.get("finish_reason"):
-        if reason["type"] == "abort":
-            message = f"SGLang ended the request: {reason.get('message')}"
-            is_callers = reason.get("status_code") == 400
-            output.outcome = (
-                invalid(message) if is_callers else TokenwayError(StatusCode.INTERNAL, message)
-            )
-        else:
-            is_stop = reason["type"] == "stop" and job.max_tokens
-            output.outcome = pb.FINISH_REASON_STOP if is_stop else pb.FINISH_REASON_LENGTH
+        scored = slice(1, len(job.prompt_ids))
+        output.prompt_logprobs = _logprobs(meta, "input", scored, job.prompt_logprobs)
+    if reason:
+        output.outcome = translation.finished(SglangEngine.title, reason["type"], job)
     return output
 
 
 def _logprobs(
-    meta: dict[str, Any], side: str, alternatives: int, skip: int
-) -> list[pb.TokenLogprobs]:
-    def entry(logprob: float, token_id: int, *_text: object) -> pb.Logprob:
-        return pb.Logprob(token_id=token_id, logprob=per_request.finite(logprob))
-
+    meta: Json, side: str, positions: slice, alternatives: int
+) -> Iterator[pb.TokenLogprobs]:
+    """SGLang gives each logprob as its value, its token id and its text."""
     chosen = meta.get(f"{side}_token_logprobs") or []
     tops = meta.get(f"{side}_top_logprobs") or [None] * len(chosen)
-    return [
-        pb.TokenLogprobs(
-            chosen=entry(*token), top=[entry(*each) for each in (top or ())[:alternatives]]
+    for (value, token_id, *_), top in zip(chosen[positions], tops[positions], strict=True):
+        ranked = (top or [])[:alternatives]
+        yield pb.TokenLogprobs(
+            chosen=translation.logprob(token_id, value),
+            top=[translation.logprob(each[1], each[0]) for each in ranked],
         )
-        for token, top in zip(chosen[skip:], tops[skip:], strict=True)
-    ]
