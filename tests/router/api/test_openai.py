@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support import checkpoints, engines
 from tests.support.engines import Scripted, ids_of
 from tests.support.fleet import Fleet, is_at_baseline, until
-from tokenway_router.api.openai import bodies
+from tokenway_router.api.openai.completions import bodies
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "the fox and a very old owl"}]}
 NO_END = {"extra_body": {"ignore_eos": True}}

@@ -1,1 +1,1 @@
-"""The HTTP server that every dialect shares."""
+"""What every HTTP dialect shares: keys, reading a body, writing a reply, and probes."""

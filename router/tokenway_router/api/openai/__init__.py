@@ -1,1 +1,1 @@
-"""OpenAI's dialect, with vLLM's additions."""
+"""OpenAI's dialects, with vLLM's additions."""

@@ -1,44 +1,44 @@
 """Failures in OpenAI's shape."""
 
-import math
 import re
-
-from aiohttp import web
-from grpc import StatusCode
+from typing import NamedTuple
 
 from tokenway.errors import Reason, TokenwayError, printable
-from tokenway_router.api.openai.bodies import JsonObject
+from tokenway_router.api.http.bodies import JsonObject
+from tokenway_router.api.http.errors import ErrorReply, error_fields
 
+
+class _Kind(NamedTuple):
+    status: int
+    type: str
+    code: str | None = None
+
+
+_BAD_REQUEST = _Kind(400, "invalid_request_error")
+_UNEXPECTED = _Kind(500, "server_error")
 _KINDS = {
-    StatusCode.INVALID_ARGUMENT: (400, "invalid_request_error", None),
-    StatusCode.UNAUTHENTICATED: (401, "authentication_error", "invalid_api_key"),
-    StatusCode.NOT_FOUND: (404, "invalid_request_error", "model_not_found"),
-    StatusCode.FAILED_PRECONDITION: (409, "server_error", "model_changed"),
+    Reason.INVALID_REQUEST: _BAD_REQUEST,
+    Reason.UNSUPPORTED: _BAD_REQUEST,
+    Reason.TOO_LARGE: _BAD_REQUEST,
+    Reason.CONTEXT_LENGTH_EXCEEDED: _Kind(400, "invalid_request_error", "context_length_exceeded"),
+    Reason.INVALID_API_KEY: _Kind(401, "authentication_error", "invalid_api_key"),
+    Reason.PERMISSION_DENIED: _Kind(403, "permission_error", "permission_denied"),
+    Reason.MODEL_NOT_FOUND: _Kind(404, "invalid_request_error", "model_not_found"),
+    Reason.MODEL_CHANGED: _Kind(409, "server_error", "model_changed"),
     # Not a 5xx, which clients would send again to kill more workers.
-    StatusCode.ABORTED: (422, "invalid_request_error", "request_crashed_workers"),
-    StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_error", "rate_limit_exceeded"),
-    StatusCode.UNAVAILABLE: (503, "server_error", "unavailable"),
-    StatusCode.DEADLINE_EXCEEDED: (504, "server_error", "timeout"),
+    Reason.REQUEST_CRASHED_WORKERS: _Kind(422, "invalid_request_error", "request_crashed_workers"),
+    Reason.BUSY: _Kind(429, "rate_limit_error", "rate_limit_exceeded"),
+    Reason.UNAVAILABLE: _Kind(503, "server_error", "unavailable"),
+    Reason.TIMEOUT: _Kind(504, "server_error", "timeout"),
 }
-_UNEXPECTED = (500, "server_error", None)
 
 
-def error_body(error: TokenwayError) -> JsonObject:
-    _, kind, code = _KINDS.get(error.code, _UNEXPECTED)
-    if error.reason is Reason.CONTEXT_LENGTH_EXCEEDED:
-        code = "context_length_exceeded"
+def error_object(error: TokenwayError) -> JsonObject:
+    kind = _KINDS.get(error.reason, _UNEXPECTED)
     # OpenAI's `param` is a top-level field of the body.
     param = re.split(r"[.\[]", printable(error.field))[0] or None
-    return {
-        "error": {"message": printable(error.message), "type": kind, "param": param, "code": code}
-    }
+    return {**error_fields(error), "type": kind.type, "param": param, "code": kind.code}
 
 
-def error_response(error: TokenwayError, status: int | None = None) -> web.Response:
-    status = status or _KINDS.get(error.code, _UNEXPECTED)[0]
-    response = web.json_response(error_body(error), status=status)
-    if error.retry_after:
-        response.headers["Retry-After"] = str(math.ceil(error.retry_after))
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+def error_reply(error: TokenwayError) -> ErrorReply:
+    return ErrorReply(_KINDS.get(error.reason, _UNEXPECTED).status, {"error": error_object(error)})

@@ -1,118 +1,126 @@
-"""The JSON bodies of OpenAI's API, with vLLM's additions. Ranges are checked further in."""
+"""The JSON bodies of chat and text completions, and of vLLM's tokenizer routes."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from tokenway.errors import invalid, quoted
-from tokenway_common.config.reading.fields import Integer, StrictModel, listed
-from tokenway_common.config.reading.suggestions import describe, nearest
+from tokenway_common.config.reading.fields import Integer
 from tokenway_common.link import limits
+from tokenway_router.api.http.bodies import (
+    MAX_CONTENT_PARTS,
+    Body,
+    Int32,
+    JsonObject,
+    Neutral,
+    WordAsType,
+    AtMost,
+    by_type,
+    text_as_part,
+)
+from tokenway_router.api.http.generating import GeneratingBody, StopTexts, TokenIds
+from tokenway_router.api.openai import conventions
 
 MAX_CHOICES = 128
-Int32 = Annotated[Integer, Field(ge=-(2**31), lt=2**31)]
-Int64 = Annotated[Integer, Field(ge=-(2**63), lt=2**63)]
-JsonObject = dict[str, Any]
-
-# These label or bill a request, and do not change its answer.
-_WITHOUT_EFFECT = frozenset(
-    """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
-    prediction include_obfuscation cache_control prompt_cache_options""".split()
-)
-# These would change it, so only the value that asks for nothing is accepted.
-_ONLY_NEUTRAL: dict[str, object] = {
-    "best_of": 1,
-    "suffix": "",
-    "modalities": ["text"],
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "skip_special_tokens": True,
-    "spaces_between_special_tokens": True,
-    "include_stop_str_in_output": False,
-    "continue_final_message": False,
-    "return_token_strs": False,
-    "bad_words": [],
-    "annotations": [],
-    "refusal": "",
-    **dict.fromkeys(
-        """audio functions function_call reasoning_effort verbosity web_search_options
-        truncate_prompt_tokens allowed_token_ids chat_template documents cache_salt
-        prompt_embeds""".split()
-    ),
-}
+_CHOICE_OPTIONS = 16_384
+_CALLS = 128
 
 
-class Body(StrictModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {
-            key: value
-            for key, value in given.items()
-            if value is not None and key not in _WITHOUT_EFFECT and _ONLY_NEUTRAL.get(key) != value
-        }
+class _Object(Body):
+    LABELS = conventions.LABELS
+    NEUTRAL = {
+        "allowed_token_ids": Neutral(advice="use logit_bias or a constraint"),
+        "audio": Neutral(),
+        "bad_words": Neutral([], "use logit_bias or a constraint"),
+        "best_of": Neutral(1),
+        "cache_salt": Neutral(advice="each tenant has a prefix cache of its own"),
+        "chat_template": Neutral(advice="give the worker its chat_template option"),
+        "documents": Neutral(advice="put them into chat_template_kwargs"),
+        "function_call": Neutral(advice="use tool_choice and tool_calls"),
+        "functions": Neutral(advice="use tools"),
+        "images": Neutral([]),
+        "include_stop_str_in_output": Neutral(False),
+        "length_penalty": Neutral(1),
+        "modalities": Neutral(["text"]),
+        "moderation": Neutral(),
+        "prompt_embeds": Neutral(),
+        "refusal": Neutral(""),
+        "return_token_strs": Neutral(False),
+        "skip_special_tokens": Neutral(True),
+        "spaces_between_special_tokens": Neutral(True),
+        "suffix": Neutral(""),
+        "thinking_blocks": Neutral([], "send the text as reasoning_content"),
+        "truncate_prompt_tokens": Neutral(),
+        "use_beam_search": Neutral(False),
+        "web_search_options": Neutral(),
+    }
 
 
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-def _as_prompts(value: object) -> object:
-    is_ids = isinstance(value, list) and (not value or not isinstance(value[0], str | list))
-    return [value] if is_ids or isinstance(value, str) else value
-
-
-class TextPart(Body):
+class TextPart(_Object):
     type: Literal["text"]
     text: str
 
 
-class CalledFunction(Body):
+class CalledFunction(_Object):
     name: str
     arguments: str = ""
-    parsed_arguments: Any = None  # The official client echoes this of its own.
 
 
-class ToolCall(Body):
+class ToolCall(_Object):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
     index: int = 0
 
 
-class Message(Body):
+class Message(_Object):
     role: str
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)] = []
+    content: Annotated[
+        list[TextPart], AtMost(MAX_CONTENT_PARTS), text_as_part("text")
+    ] = []
     name: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], AtMost(_CALLS)] = []
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    parsed: Any = None  # As `parsed_arguments`.
 
 
-class Function(Body):
+class Function(_Object):
     name: str
     description: str = ""
     parameters: JsonObject | None = None
     strict: bool = False
 
 
-class Tool(Body):
+class Tool(_Object):
     type: Literal["function"] = "function"
     function: Function
 
 
-class NamedSchema(Body):
+Tools = Annotated[list[Tool], AtMost(limits.TOOLS)]
+
+
+class ToolMode(_Object):
+    type: Literal["auto", "none", "required"]
+
+
+class AllowedTools(_Object):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class AllowedToolsChoice(_Object):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class NamedSchema(_Object):
     name: str = ""
     description: str = ""
     definition: Annotated[JsonObject, Field(alias="schema")]
     strict: bool = False
 
 
-class ResponseFormat(Body):
+class ResponseFormat(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -123,70 +131,68 @@ class ResponseFormat(Body):
         return self
 
 
-class StructuredOutputs(Body):
+Options = Annotated[list[str], AtMost(_CHOICE_OPTIONS)]
+
+
+class StructuredOutputs(_Object):
     json_schema: Annotated[JsonObject | str | None, Field(alias="json")] = None
     json_object: bool = False
     regex: str | None = None
     grammar: str | None = None
-    choice: list[str] | None = None
+    choice: Options | None = None
 
 
-class StreamOptions(Body):
+class StreamOptions(_Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Generating(Body):
-    model: str = ""
-    request_id: str = ""
-    priority: Int32 = 0
+class ChoicesBody(_Object, GeneratingBody):
+    """What chat and text completions share."""
+
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Int32 | None = None
-    min_p: float | None = None
-    seed: Int64 | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")], float] = {}
     max_tokens: Int32 | None = None
-    min_tokens: Int32 = 0
-    stop: Annotated[list[str], BeforeValidator(listed)] = []
-    stop_token_ids: list[Int32] = []
-    ignore_eos: bool = False
+    stop: StopTexts = []
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
     guided_grammar: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Options | None = None
 
 
-class Conversation(Body):
-    messages: Annotated[list[Message], Field(max_length=limits.CHAT_MESSAGES, fail_fast=True)] = []
-    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+class Conversation(_Object):
+    messages: Annotated[list[Message], AtMost(limits.CHAT_MESSAGES)] = []
+    tools: Tools = []
+    tool_choice: Annotated[
+        Tool | ToolMode | AllowedToolsChoice,
+        by_type(Tool, ToolMode, AllowedToolsChoice),
+        WordAsType,
+    ] = ToolMode(type="auto")
     parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
     chat_template_kwargs: JsonObject = {}
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
 
-class ChatBody(Generating, Conversation):
+class ChatBody(ChoicesBody, Conversation):
     max_completion_tokens: Int32 | None = None
     logprobs: bool = False
     top_logprobs: Int32 = 0
 
 
-TokenIds = Annotated[list[Int32], Field(max_length=limits.TOKEN_IDS, fail_fast=True)]
+def _as_prompts(given: object) -> object:
+    """One text, or one list of ids, stands for a list of it."""
+    is_ids = isinstance(given, list) and (not given or not isinstance(given[0], str | list))
+    return [given] if is_ids or isinstance(given, str) else given
 
 
-class CompletionBody(Generating):
+class CompletionBody(ChoicesBody):
     prompt: Annotated[
-        list[str | TokenIds], Field(max_length=MAX_CHOICES), BeforeValidator(_as_prompts)
+        list[TokenIds | str], AtMost(MAX_CHOICES), BeforeValidator(_as_prompts)
     ]
     logprobs: Int32 | None = None
     echo: bool = False
@@ -198,26 +204,6 @@ class TokenizeBody(Conversation):
     add_special_tokens: bool | None = None
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(_Object):
     model: str = ""
     tokens: TokenIds
-
-
-SomeBody = TypeVar("SomeBody", bound=Body)
-
-
-def validate(kind: type[SomeBody], given: object) -> SomeBody:
-    if not isinstance(given, dict):
-        raise invalid("the body must be a JSON object")
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        detail = error.errors()[0]
-    # pydantic puts the names of a union's members into the path.
-    path = [str(part)[:80] for part in detail["loc"] if "[" not in str(part) and part != "str"]
-    cause = describe(detail)
-    if detail["type"] == "extra_forbidden":
-        cause = f"is not a known field{nearest(path[-1], kind.model_fields)}"
-        if path[-1] in _ONLY_NEUTRAL:
-            cause = f"{quoted(detail['input'])} is not supported"
-    raise invalid(f"{'.'.join(path)}: {cause}", field=".".join(path))

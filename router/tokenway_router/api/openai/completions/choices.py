@@ -1,94 +1,172 @@
-"""One choice of a reply, in OpenAI's shapes. A whole reply is one chunk that holds everything."""
+"""One choice of a completion. A whole reply's choice is one chunk that holds everything."""
 
-import codecs
-from collections.abc import Sequence
-from typing import Any, Protocol
+import abc
+import asyncio
+from dataclasses import dataclass, field
 
+from pydantic_core import to_json
+
+from tokenway.enum_names import finish_reason_name
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_router.api.openai.bodies import CompletionBody, JsonObject
+from tokenway_router.api.http.bodies import JsonObject
+from tokenway_router.api.http.reply import parts_of
+from tokenway_router.api.http.writing import open_member, slices
+from tokenway_router.api.openai.completions.bodies import ChatBody, ChoicesBody, CompletionBody
+from tokenway_router.api.openai.completions.logprobs import (
+    ChatLogprobs,
+    CompletionLogprobs,
+    Logprobs,
+)
 from tokenway_router.requests.generation import Generation
 
-
-class Choice(Protocol):
-    def render(self, deltas: Sequence[pb.Delta], is_chunk: bool) -> JsonObject:
-        """The fields that follow from these deltas, which come after those already rendered."""
+_LOGPROBS_PER_TURN = 64
+"""How many tokens' logprobs are encoded before other requests get the event loop."""
 
 
-class ChatChoice:
-    def __init__(self, wants_logprobs: bool) -> None:
-        self._wants_logprobs = wants_logprobs
-        self._calls = 0
-        self._has_begun = False
+class Choice(abc.ABC):
+    """Holds what has arrived of an answer, until it is taken."""
 
-    def render(self, deltas: Sequence[pb.Delta], is_chunk: bool) -> JsonObject:
-        message: JsonObject = {} if self._has_begun else {"role": "assistant"}
-        message["content"], self._has_begun = "".join([delta.text for delta in deltas]), True
-        if reasoning := "".join([delta.reasoning for delta in deltas]):
+    def __init__(self, body: ChoicesBody, index: int, logprobs: Logprobs | None) -> None:
+        self.prompt_tokens = 0
+        self.completion_tokens = 0
+        self.finished: pb.Finished | None = None
+        self._index = index
+        self._logprobs = logprobs
+        self._returns_token_ids = body.return_token_ids
+        self._token_ids: list[int] = []
+        self._text: list[str] = []
+
+    async def start(self, generation: Generation) -> None:
+        self.prompt_tokens = len(generation.prepared.job.prompt_ids)
+
+    async def add(self, delta: pb.Delta) -> bool:
+        """Returns whether the delta has anything for the client."""
+        self.completion_tokens += len(delta.token_ids)
+        if self._returns_token_ids:
+            self._token_ids += delta.token_ids
+        if self._logprobs:
+            for entries in (delta.prompt_logprobs, delta.logprobs):
+                for some in slices(entries, _LOGPROBS_PER_TURN):
+                    self._logprobs.add(some)
+                    if len(entries) > 1:
+                        await asyncio.sleep(0)
+        has_content = self._add_content(delta)
+        return has_content or self._returns_token_ids or self._logprobs is not None
+
+    def take(self) -> bytes:
+        """The JSON of what was added since the last call."""
+        fields: JsonObject = {"index": self._index}
+        self._take_content(fields)
+        fields["finish_reason"] = None
+        if self.finished:
+            fields["finish_reason"] = finish_reason_name(self.finished.reason)
+        if self._returns_token_ids:
+            fields["token_ids"] = self._token_ids
+            self._token_ids = []
+        if self._logprobs:
+            return b"%b%b}" % (open_member(fields, "logprobs"), self._logprobs.take())
+        fields["logprobs"] = None
+        return to_json(fields)
+
+    @abc.abstractmethod
+    def _add_content(self, delta: pb.Delta) -> bool:
+        """Returns whether there was any."""
+
+    @abc.abstractmethod
+    def _take_content(self, into: JsonObject) -> None: ...
+
+
+@dataclass(slots=True)
+class _Call:
+    """What has not been taken of a tool call. Its id and name are taken once."""
+
+    index: int
+    opening: pb.ToolCall | None = None
+    arguments: list[str] = field(default_factory=list)
+
+
+class ChatChoice(Choice):
+    def __init__(self, body: ChatBody, index: int) -> None:
+        super().__init__(body, index, ChatLogprobs() if body.logprobs else None)
+        self._is_streamed = body.stream
+        self._has_sent_role = False
+        self._reasoning: list[str] = []
+        self._calls: list[_Call] = []
+        self._call_count = 0
+
+    def _add_content(self, delta: pb.Delta) -> bool:
+        parts = parts_of(delta)
+        for part in parts:
+            match part.WhichOneof("kind"):
+                case "text":
+                    self._text.append(part.text)
+                case "reasoning":
+                    self._reasoning.append(part.reasoning)
+                case "tool_call":
+                    self._calls.append(_Call(self._call_count, part.tool_call))
+                    self._call_count += 1
+                case "arguments":
+                    if not self._calls:
+                        self._calls.append(_Call(self._call_count - 1))
+                    self._calls[-1].arguments.append(part.arguments)
+        return len(parts) > 0
+
+    def _take_content(self, into: JsonObject) -> None:
+        message: JsonObject = {}
+        if not self._has_sent_role:
+            message["role"] = "assistant"
+            self._has_sent_role = True
+        message["content"] = _take_text(self._text)
+        if self._reasoning:
             # Clients are split between the two names.
-            message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls := [self._call(call, is_chunk) for delta in deltas for call in delta.tool_calls]:
-            message["tool_calls"], message["content"] = calls, message["content"] or None
-        logprobs = None
-        if self._wants_logprobs:
-            entries = [entry for delta in deltas for entry in delta.logprobs]
-            logprobs = {
-                "content": [
-                    _token(entry.chosen) | {"top_logprobs": [_token(each) for each in entry.top]}
-                    for entry in entries
-                ]
-            }
-        return {"delta" if is_chunk else "message": message, "logprobs": logprobs}
+            message["reasoning"] = _take_text(self._reasoning)
+            message["reasoning_content"] = message["reasoning"]
+        if self._calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [self._call_fields(call) for call in self._calls]
+            self._calls.clear()
+        into["delta" if self._is_streamed else "message"] = message
 
-    def _call(self, call: pb.ToolCall, is_chunk: bool) -> JsonObject:
-        self._calls += 1
-        function = {"name": call.name, "arguments": call.arguments_json}
-        index = {"index": self._calls - 1} if is_chunk else {}
-        return {**index, "id": call.id, "type": "function", "function": function}
-
-
-class CompletionChoice:
-    def __init__(self, body: CompletionBody, prompt: object, generation: Generation) -> None:
-        self._wants_logprobs, self._must_echo = body.logprobs is not None, body.echo
-        self._prompt, self._generation = prompt, generation
-        self._offset = 0
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def render(self, deltas: Sequence[pb.Delta], is_chunk: bool) -> JsonObject:
-        text = "".join([delta.text for delta in deltas])
-        logprobs: dict[str, list[Any]] = {
-            name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        }
-        if self._must_echo:
-            self._must_echo, prepared = False, self._generation.prepared
-            vocabulary, ids = prepared.model.text.vocabulary, prepared.job.prompt_ids
-            is_text = isinstance(self._prompt, str)
-            text = (str(self._prompt) if is_text else vocabulary.decode(ids, False)) + text
-            self._add(logprobs, vocabulary.token_bytes(ids[0]), None, None)
-        if not self._wants_logprobs:
-            return {"text": text, "logprobs": None}
-        for entry in (each for d in deltas for each in (*d.prompt_logprobs, *d.logprobs)):
-            top: dict[str, float] = {}
-            for each in (*entry.top, entry.chosen):
-                top.setdefault(_spelling(each.token), each.logprob)
-            self._add(logprobs, entry.chosen.token, entry.chosen.logprob, top)
-        return {"text": text, "logprobs": logprobs}
-
-    def _add(
-        self, logprobs: dict[str, list[Any]], token: bytes, value: object, top: object
-    ) -> None:
-        row = (_spelling(token), value, top, self._offset)
-        for column, cell in zip(logprobs.values(), row, strict=True):
-            column.append(cell)
-        self._offset += len(self._characters.decode(token))
+    def _call_fields(self, call: _Call) -> JsonObject:
+        fields: JsonObject = {"index": call.index} if self._is_streamed else {}
+        function = {}
+        if call.opening:
+            fields["id"] = call.opening.id
+            fields["type"] = "function"
+            function["name"] = call.opening.name
+        function["arguments"] = "".join(call.arguments)
+        fields["function"] = function
+        return fields
 
 
-def _token(entry: pb.Logprob) -> JsonObject:
-    return {"token": _spelling(entry.token), "logprob": entry.logprob, "bytes": list(entry.token)}
+class CompletionChoice(Choice):
+    def __init__(self, body: CompletionBody, index: int) -> None:
+        self._scores = None if body.logprobs is None else CompletionLogprobs()
+        super().__init__(body, index, self._scores)
+        self._echoed_prompt = body.prompt[index // body.n] if body.echo else None
+
+    async def start(self, generation: Generation) -> None:
+        await super().start(generation)
+        prompt = self._echoed_prompt
+        if prompt is None:
+            return
+        vocabulary = generation.prepared.model.text.vocabulary
+        if not isinstance(prompt, str):
+            prompt = await asyncio.to_thread(vocabulary.decode, prompt, False)
+        self._text.append(prompt)
+        if self._scores:
+            first_id = generation.prepared.job.prompt_ids[0]
+            self._scores.add_unscored(vocabulary.token_bytes(first_id))
+
+    def _add_content(self, delta: pb.Delta) -> bool:
+        self._text.append(delta.text)
+        return delta.text != ""
+
+    def _take_content(self, into: JsonObject) -> None:
+        into["text"] = _take_text(self._text)
 
 
-def _spelling(token: bytes) -> str:
-    """Parts of characters are written as OpenAI writes them, so that they stay distinct."""
-    try:
-        return token.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+def _take_text(pieces: list[str]) -> str:
+    text = "".join(pieces)
+    pieces.clear()
+    return text

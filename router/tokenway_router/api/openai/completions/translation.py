@@ -1,150 +1,182 @@
-"""From HTTP bodies to the requests of the gRPC API."""
+"""From the bodies of completions to the requests of the gRPC API."""
 
 import hashlib
-import json
-from typing import Any
+from collections.abc import Iterator
 
 from tokenway.enum_names import TOOL_MODES
-from tokenway.errors import invalid
+from tokenway.errors import Reason, invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
-from tokenway_common.link.job_rules import SAMPLING_SETTINGS
-from tokenway_router.api.openai import bodies
+from tokenway_router.api.http.generating import json_text, new_request
+from tokenway_router.api.openai.completions import bodies
+from tokenway_router.api.openai.conventions import ANY_OBJECT, allowed_tools_choice
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
+_COPIED_BYTES = 4 * limits.MESSAGE_BYTES
+"""The most that the choices of one body may hold together."""
 
 
 def chat_requests(body: bodies.ChatBody) -> list[pb.GenerateRequest]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs needs logprobs to be true", field="top_logprobs")
-    max_tokens = (
-        body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    )
-    request = _request(body, max_tokens, body.top_logprobs if body.logprobs else None)
-    request.chat.CopyFrom(_chat(body))
-    return _choices(body, [request])
+    max_tokens = body.max_completion_tokens
+    if max_tokens is None:
+        max_tokens = body.max_tokens
+    shared = _shared_request(body, max_tokens)
+    if body.logprobs:
+        shared.logprobs = body.top_logprobs
+    return _choices(body, shared, [pb.GenerateRequest(chat=_chat(body))])
 
 
 def completion_requests(body: bodies.CompletionBody) -> list[pb.GenerateRequest]:
     max_tokens = body.max_tokens
     if max_tokens is None:
         max_tokens = max(_COMPLETION_TOKENS, body.min_tokens)
-    requests = []
-    for prompt in body.prompt:
-        requests.append(request := _request(body, max_tokens, body.logprobs))
-        if isinstance(prompt, str):
-            request.prompt = prompt
-        else:
-            request.token_ids.CopyFrom(pb.TokenIds(ids=prompt))
-        if body.echo and (body.logprobs is not None or max_tokens == 0):
-            request.prompt_logprobs = body.logprobs or 0
-    return _choices(body, requests)
+    shared = _shared_request(body, max_tokens)
+    if body.logprobs is not None:
+        shared.logprobs = body.logprobs
+    if body.echo and (body.logprobs is not None or max_tokens == 0):
+        shared.prompt_logprobs = body.logprobs or 0
+    return _choices(body, shared, [_prompt(prompt) for prompt in body.prompt])
 
 
 def tokenize_request(body: bodies.TokenizeBody) -> pb.TokenizeRequest:
     if (body.prompt is None) == (not body.messages):
         raise invalid("give either prompt or messages")
-    source: dict[str, Any] = {"chat": _chat(body)} if body.messages else {"prompt": body.prompt}
-    source["add_special_tokens"] = body.add_special_tokens
-    return pb.TokenizeRequest(model=body.model, **source)
-
-
-def _choice_seed(seed: int, choice: int) -> int:
-    """The first choice has the request's own seed, so it equals the answer without `n`."""
-    digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
-    return int.from_bytes(digest[:8], "little") >> 11 if choice else seed
-
-
-def _request(
-    body: bodies.Generating, max_tokens: int | None, top: int | None
-) -> pb.GenerateRequest:
-    return pb.GenerateRequest(
+    return pb.TokenizeRequest(
         model=body.model,
-        priority=body.priority,
-        sampling=pb.Sampling(
-            **{name: getattr(body, name) for name in SAMPLING_SETTINGS},
-            logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
-        ),
-        stopping=pb.Stopping(
-            max_tokens=max_tokens,
-            min_tokens=body.min_tokens,
-            stop=body.stop,
-            stop_token_ids=body.stop_token_ids,
-            ignore_eos=body.ignore_eos,
-        ),
-        logprobs=top,
-        constraint=_constraint(body),
+        prompt=body.prompt,
+        chat=_chat(body) if body.messages else None,
+        add_special_tokens=body.add_special_tokens,
     )
 
 
-def _choices(
-    body: bodies.Generating, prompts: list[pb.GenerateRequest]
-) -> list[pb.GenerateRequest]:
-    if len(prompts) * body.n > bodies.MAX_CHOICES:
-        raise invalid(
-            f"n times the number of prompts must not exceed {bodies.MAX_CHOICES}", field="n"
-        )
-    if body.n > 1 and body.n * sum(p.ByteSize() for p in prompts) > 4 * limits.MESSAGE_BYTES:
-        raise invalid(
-            f"n times the request's size must not exceed {4 * limits.MESSAGE_BYTES} bytes",
-            field="n",
-        )
-    requests = []
-    for prompt in prompts:
-        for choice in range(body.n):
-            requests.append(request := pb.GenerateRequest())
-            request.CopyFrom(prompt)
-            if body.seed is not None:
-                request.sampling.seed = _choice_seed(body.seed, choice)
-    return requests
+def detokenize_request(body: bodies.DetokenizeBody) -> pb.DetokenizeRequest:
+    return pb.DetokenizeRequest(model=body.model, token_ids=body.tokens)
 
 
-def _constraint(body: bodies.Generating) -> pb.Constraint | None:
-    wanted, form = body.structured_outputs, body.response_format
-    any_object = {"type": "object"}
-    given: list[tuple[str, Any]] = [
-        ("json_schema", form.json_schema.definition if form and form.json_schema else None),
-        ("json_schema", any_object if form and form.type == "json_object" else None),
-        ("json_schema", any_object if wanted.json_object else None),
-        *(("json_schema", each) for each in (wanted.json_schema, body.guided_json)),
-        *(("regex", each) for each in (wanted.regex, body.guided_regex)),
-        *(("grammar", each) for each in (wanted.grammar, body.guided_grammar)),
-        *(("choice", each) for each in (wanted.choice, body.guided_choice)),
-    ]
-    given = [(kind, value) for kind, value in given if value is not None]
-    if len(given) > 1:
+def _shared_request(body: bodies.ChoicesBody, max_tokens: int | None) -> pb.GenerateRequest:
+    """All that the choices have in common: everything but the input."""
+    request = new_request(body, max_tokens)
+    request.stopping.stop.extend(body.stop)
+    constraints = list(_constraints(body))
+    if len(constraints) > 1:
         raise invalid(
             "response_format, structured_outputs and guided_* may set only one constraint",
             field="response_format",
         )
-    if not given:
-        return None
-    kind, value = given[0]
-    if kind == "choice":
-        value = pb.Choice(options=value)
-    elif isinstance(value, dict):
-        value = _json(value)
-    return pb.Constraint(**{kind: value})
+    for constraint in constraints:
+        if constraint.ByteSize() > limits.CONSTRAINT_BYTES:
+            raise invalid(
+                f"constraint is larger than {limits.CONSTRAINT_BYTES} bytes",
+                field="constraint",
+                reason=Reason.TOO_LARGE,
+            )
+        request.constraint.CopyFrom(constraint)
+    return request
+
+
+def _prompt(prompt: str | list[int]) -> pb.GenerateRequest:
+    if isinstance(prompt, str):
+        return pb.GenerateRequest(prompt=prompt)
+    return pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
+
+
+def _choices(
+    body: bodies.ChoicesBody, shared: pb.GenerateRequest, inputs: list[pb.GenerateRequest]
+) -> list[pb.GenerateRequest]:
+    """`n` requests for each input. Their number and size are checked before any is made."""
+    if len(inputs) * body.n > bodies.MAX_CHOICES:
+        raise invalid(
+            f"n times the number of prompts must not exceed {bodies.MAX_CHOICES}",
+            field="n",
+            reason=Reason.TOO_LARGE,
+        )
+    size = len(inputs) * shared.ByteSize() + sum(each.ByteSize() for each in inputs)
+    if body.n * size > _COPIED_BYTES:
+        raise invalid(
+            f"the number of choices times a request's size must not exceed {_COPIED_BYTES} bytes",
+            field="n",
+            reason=Reason.TOO_LARGE,
+        )
+    requests = []
+    for each in inputs:
+        for choice in range(body.n):
+            request = pb.GenerateRequest()
+            request.CopyFrom(each)
+            request.MergeFrom(shared)
+            if body.seed is not None:
+                request.sampling.seed = _choice_seed(body.seed, choice)
+            requests.append(request)
+    return requests
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    """The first choice has the request's own seed, so it equals the answer without `n`."""
+    if choice == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 11
+
+
+def _constraints(body: bodies.ChoicesBody) -> Iterator[pb.Constraint]:
+    """One for each field of the body that sets a constraint."""
+    if response_format := body.response_format:
+        if response_format.json_schema:
+            yield pb.Constraint(json_schema=json_text(response_format.json_schema.definition))
+        elif response_format.type == "json_object":
+            yield pb.Constraint(json_schema=ANY_OBJECT)
+    structured = body.structured_outputs
+    if structured.json_object:
+        yield pb.Constraint(json_schema=ANY_OBJECT)
+    for schema in (structured.json_schema, body.guided_json):
+        if isinstance(schema, str):
+            yield pb.Constraint(json_schema=schema)
+        elif schema is not None:
+            yield pb.Constraint(json_schema=json_text(schema))
+    for regex in (structured.regex, body.guided_regex):
+        if regex is not None:
+            yield pb.Constraint(regex=regex)
+    for grammar in (structured.grammar, body.guided_grammar):
+        if grammar is not None:
+            yield pb.Constraint(grammar=grammar)
+    for options in (structured.choice, body.guided_choice):
+        if options is not None:
+            yield pb.Constraint(choice=pb.Choice(options=options))
 
 
 def _chat(body: bodies.Conversation) -> pb.Chat:
     chat = pb.Chat(
         messages=map(_message, body.messages),
+        tools=[_tool(tool.function) for tool in body.tools],
+        tool_choice=_tool_choice(body.tool_choice),
+        reasoning_effort=body.reasoning_effort,
+        template_kwargs_json=json_text(body.chat_template_kwargs or None),
         add_generation_prompt=body.add_generation_prompt,
-        template_kwargs_json=_json(body.chat_template_kwargs) if body.chat_template_kwargs else "",
+        continue_final_message=body.continue_final_message,
     )
-    for function in (tool.function for tool in body.tools):
-        parameters = "" if function.parameters is None else _json(function.parameters)
-        chat.tools.add(
-            name=function.name, description=function.description, parameters_json=parameters
-        )
     chat.tool_choice.single_call = not body.parallel_tool_calls
-    if isinstance(body.tool_choice, str):
-        chat.tool_choice.mode = TOOL_MODES[body.tool_choice]
-    else:
-        chat.tool_choice.mode = pb.TOOL_MODE_REQUIRED
-        chat.tool_choice.name = body.tool_choice.function.name
     return chat
+
+
+def _tool(function: bodies.Function) -> pb.Tool:
+    return pb.Tool(
+        name=function.name,
+        description=function.description,
+        parameters_json=json_text(function.parameters),
+        strict=function.strict,
+    )
+
+
+def _tool_choice(
+    choice: bodies.Tool | bodies.ToolMode | bodies.AllowedToolsChoice,
+) -> pb.ToolChoice:
+    if isinstance(choice, bodies.ToolMode):
+        return pb.ToolChoice(mode=TOOL_MODES[choice.type])
+    if isinstance(choice, bodies.Tool):
+        return pb.ToolChoice(mode=pb.TOOL_MODE_REQUIRED, name=choice.function.name)
+    allowed = choice.allowed_tools
+    return allowed_tools_choice([tool.function.name for tool in allowed.tools], allowed.mode)
 
 
 def _message(message: bodies.Message) -> pb.ChatMessage:
@@ -159,7 +191,3 @@ def _message(message: bodies.Message) -> pb.ChatMessage:
             for call in message.tool_calls
         ],
     )
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

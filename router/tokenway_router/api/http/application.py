@@ -1,0 +1,91 @@
+"""What happens around every handler: the key, CORS, the request id and the shape of a failure."""
+
+from collections.abc import Callable, Iterable
+
+from aiohttp import typedefs, web
+
+from tokenway.errors import Reason, TokenwayError, invalid, quoted
+from tokenway_common.link import limits
+from tokenway_router.api.http import cors
+from tokenway_router.api.http.errors import ErrorFormat, error_response, log_unexpected
+from tokenway_router.api.http.exchange import Exchange, Handler, Route
+from tokenway_router.api.http.probes import PATHS_WITHOUT_KEY
+from tokenway_router.api.http.reading import BodyReader
+from tokenway_router.router import Router
+from tokenway_router.text.executor import TextExecutor
+
+_EXCHANGE = "tokenway.exchange"
+
+
+class Application:
+    """Builds aiohttp's application, and knows which requests it is handling."""
+
+    def __init__(
+        self,
+        router: Router,
+        routes: Iterable[Route],
+        error_format_for: Callable[[str], ErrorFormat],
+    ) -> None:
+        self.running_handlers = 0
+        self._router = router
+        self._error_format_for = error_format_for
+        self._executor = TextExecutor()
+        self._reader = BodyReader(self._executor)
+        self.web = web.Application(middlewares=[self._guard])
+        self.web.on_response_prepare.append(self._add_headers)
+        self.web.on_cleanup.append(self._close)
+        self.web.add_routes(
+            web.route(route.method, route.path, _with_exchange(route.handler)) for route in routes
+        )
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: typedefs.Handler) -> web.StreamResponse:
+        exchange = Exchange(request, self._router, self._reader)
+        request[_EXCHANGE] = exchange
+        self.running_handlers += 1
+        try:
+            if cors.is_preflight(request):
+                return cors.answer_preflight(request, self._router.settings.allowed_origins)
+            if request.path not in PATHS_WITHOUT_KEY:
+                exchange.authenticate()
+            return await handler(request)
+        except TokenwayError as error:
+            return self._refuse(exchange, error)
+        except web.HTTPClientError as error:
+            return self._refuse(exchange, _as_failure(request, error), error.status)
+        except ConnectionError:
+            return web.Response(status=499)  # The client has left, and nobody reads this.
+        except Exception:
+            return self._refuse(exchange, log_unexpected(exchange.request_id))
+        finally:
+            self.running_handlers -= 1
+
+    def _refuse(
+        self, exchange: Exchange, error: TokenwayError, status: int | None = None
+    ) -> web.Response:
+        reply = self._error_format_for(exchange.request.path)(error)
+        if status:
+            reply = reply._replace(status=status)
+        return error_response(error, reply)
+
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        if exchange := request.get(_EXCHANGE):
+            response.headers["x-request-id"] = exchange.request_id
+            cors.add_headers(request, response, self._router.settings.allowed_origins)
+
+    async def _close(self, _application: web.Application) -> None:
+        self._executor.close()
+
+
+def _with_exchange(handler: Handler) -> typedefs.Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        return await handler(request[_EXCHANGE])
+
+    return handle
+
+
+def _as_failure(request: web.Request, error: web.HTTPClientError) -> TokenwayError:
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        cause = f"the body is larger than the limit of {limits.MESSAGE_BYTES} bytes"
+        return invalid(cause, reason=Reason.TOO_LARGE)
+    return invalid(f"{request.method} {quoted(request.path)}: {error.reason.lower()}")

@@ -1,0 +1,26 @@
+"""The router's HTTP server: every dialect's routes on one port."""
+
+from aiohttp import web
+
+from tokenway_router.api.http import probes
+from tokenway_router.api.http.application import Application
+from tokenway_router.api.http.errors import ErrorFormat
+from tokenway_router.api.http.server import Server
+from tokenway_router.api.openai import errors as openai_errors
+from tokenway_router.api.openai import routes as openai_routes
+from tokenway_router.router import Router
+
+ROUTES = (*openai_routes.ROUTES, *probes.ROUTES)
+
+
+class HttpServer(Server):
+    def __init__(self, router: Router) -> None:
+        super().__init__(Application(router, ROUTES, _error_format_for))
+
+
+def build_application(router: Router) -> web.Application:
+    return Application(router, ROUTES, _error_format_for).web
+
+
+def _error_format_for(path: str) -> ErrorFormat:
+    return openai_errors.error_reply
