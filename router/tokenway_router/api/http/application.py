@@ -1,6 +1,7 @@
 """What happens around every handler: the key, CORS, the request id and the shape of a failure."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 
 from aiohttp import typedefs, web
 
@@ -14,7 +15,8 @@ from tokenway_router.api.http.reading import BodyReader
 from tokenway_router.router import Router
 from tokenway_router.text.executor import TextExecutor
 
-_EXCHANGE = "tokenway.exchange"
+_exchange: ContextVar[Exchange] = ContextVar("exchange")
+"""aiohttp gives each request a task, and so a context, of its own."""
 
 
 class Application:
@@ -41,7 +43,7 @@ class Application:
     @web.middleware
     async def _guard(self, request: web.Request, handler: typedefs.Handler) -> web.StreamResponse:
         exchange = Exchange(request, self._router, self._reader)
-        request[_EXCHANGE] = exchange
+        _exchange.set(exchange)
         self.running_handlers += 1
         try:
             if cors.is_preflight(request):
@@ -69,7 +71,7 @@ class Application:
         return error_response(error, reply)
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        if exchange := request.get(_EXCHANGE):
+        if exchange := _exchange.get(None):
             response.headers["x-request-id"] = exchange.request_id
             cors.add_headers(request, response, self._router.settings.allowed_origins)
 
@@ -78,8 +80,8 @@ class Application:
 
 
 def _with_exchange(handler: Handler) -> typedefs.Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        return await handler(request[_EXCHANGE])
+    async def handle(_request: web.Request) -> web.StreamResponse:
+        return await handler(_exchange.get())
 
     return handle
 

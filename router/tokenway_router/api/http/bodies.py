@@ -78,7 +78,7 @@ class AtMost:
     ) -> CoreSchema:
         schema = handler(source)
         if schema["type"] == "list":
-            schema["fail_fast"] = True
+            schema = {**schema, "fail_fast": True}
         return core_schema.no_info_before_validator_function(self._check, schema)
 
     def _check(self, given: object) -> object:

@@ -1,5 +1,7 @@
 """The fields that every dialect's generating requests share, vLLM's additions among them."""
 
+# ruff: noqa: RUF012  (pydantic copies mutable defaults.)
+
 import json
 from typing import Annotated
 
@@ -8,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.reading.fields import listed
 from tokenway_common.link import limits
-from tokenway_router.api.http.bodies import Body, Int32, Int64, AtMost
+from tokenway_router.api.http.bodies import AtMost, Body, Int32, Int64
 
 TokenIdKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")]
 StopText = Annotated[str, Field(max_length=limits.STOP_TEXT_LENGTH)]

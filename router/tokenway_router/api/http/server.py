@@ -10,7 +10,7 @@ import termios
 from aiohttp import web
 
 from tokenway.errors import ServiceError
-from tokenway.transport import join_address
+from tokenway_common.service.addresses import join_address
 from tokenway_router.api.http.application import Application
 
 _POLL_SECONDS = 0.02

@@ -1,5 +1,7 @@
 """The JSON bodies of chat and text completions, and of vLLM's tokenizer routes."""
 
+# ruff: noqa: RUF012  (pydantic copies mutable defaults.)
+
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -8,12 +10,12 @@ from tokenway_common.config.reading.fields import Integer
 from tokenway_common.link import limits
 from tokenway_router.api.http.bodies import (
     MAX_CONTENT_PARTS,
+    AtMost,
     Body,
     Int32,
     JsonObject,
     Neutral,
     WordAsType,
-    AtMost,
     by_type,
     text_as_part,
 )
@@ -74,9 +76,7 @@ class ToolCall(_Object):
 
 class Message(_Object):
     role: str
-    content: Annotated[
-        list[TextPart], AtMost(MAX_CONTENT_PARTS), text_as_part("text")
-    ] = []
+    content: Annotated[list[TextPart], AtMost(MAX_CONTENT_PARTS), text_as_part("text")] = []
     name: str = ""
     tool_calls: Annotated[list[ToolCall], AtMost(_CALLS)] = []
     tool_call_id: str = ""
@@ -191,9 +191,7 @@ def _as_prompts(given: object) -> object:
 
 
 class CompletionBody(ChoicesBody):
-    prompt: Annotated[
-        list[TokenIds | str], AtMost(MAX_CHOICES), BeforeValidator(_as_prompts)
-    ]
+    prompt: Annotated[list[TokenIds | str], AtMost(MAX_CHOICES), BeforeValidator(_as_prompts)]
     logprobs: Int32 | None = None
     echo: bool = False
 

@@ -43,12 +43,14 @@ def completion_requests(body: bodies.CompletionBody) -> list[pb.GenerateRequest]
 def tokenize_request(body: bodies.TokenizeBody) -> pb.TokenizeRequest:
     if (body.prompt is None) == (not body.messages):
         raise invalid("give either prompt or messages")
-    return pb.TokenizeRequest(
-        model=body.model,
-        prompt=body.prompt,
-        chat=_chat(body) if body.messages else None,
-        add_special_tokens=body.add_special_tokens,
-    )
+    request = pb.TokenizeRequest(model=body.model)
+    if body.prompt is None:
+        request.chat.CopyFrom(_chat(body))
+    else:
+        request.prompt = body.prompt
+    if body.add_special_tokens is not None:
+        request.add_special_tokens = body.add_special_tokens
+    return request
 
 
 def detokenize_request(body: bodies.DetokenizeBody) -> pb.DetokenizeRequest:
@@ -152,9 +154,10 @@ def _chat(body: bodies.Conversation) -> pb.Chat:
         tool_choice=_tool_choice(body.tool_choice),
         reasoning_effort=body.reasoning_effort,
         template_kwargs_json=json_text(body.chat_template_kwargs or None),
-        add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
+    if body.add_generation_prompt is not None:
+        chat.add_generation_prompt = body.add_generation_prompt
     chat.tool_choice.single_call = not body.parallel_tool_calls
     return chat
 
