@@ -22,6 +22,7 @@ from tokenway_router.text.formats.reasoning import OPEN_TAG
 from tokenway_router.text.formats.tool_calls import forcing_grammar
 
 _LAST_TEMPLATE_TIME = 2**36
+_BYTES_PER_MESSAGE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +68,21 @@ def check_sizes(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
         )
 
 
+def work_size(request: pb.GenerateRequest | pb.TokenizeRequest) -> int:
+    """The bytes of text that take about as long to prepare as this request."""
+    return request.ByteSize() + _BYTES_PER_MESSAGE * len(request.chat.messages)
+
+
+def tokenize(request: pb.TokenizeRequest, model: ModelVersion) -> pb.TokenizeResponse:
+    text, style, is_chat = model.text, model.config.prompt_format, request.HasField("chat")
+    source = text.render(request.chat, style, int(time.time())) if is_chat else request.prompt
+    if request.HasField("add_special_tokens"):
+        ids = text.encode(source, request.add_special_tokens)
+    else:
+        ids = text.encode_chat(source, style, None) if is_chat else text.encode(source, True)
+    return pb.TokenizeResponse(token_ids=ids, max_model_len=model.limits.max_model_len)
+
+
 def read_resume_state(request: pb.GenerateRequest) -> link.ResumeState | None:
     if not request.HasField("resume"):
         return None
@@ -90,6 +106,7 @@ def prepare(
         priority=request.priority,
         tenant=tenant.name,
         cache_salt=tenant.cache_salt,
+        unseeded=not request.sampling.HasField("seed"),
     )
     if request.HasField("prompt_logprobs") and not request.resume.token_ids:
         job.prompt_logprobs = request.prompt_logprobs

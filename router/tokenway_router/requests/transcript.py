@@ -1,7 +1,10 @@
 """An answer's text and its end, as a function of its ids alone. That makes resuming exact."""
 
+from collections.abc import Iterable
+
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
+from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.requests.preparation import Prepared
 from tokenway_router.text.formats.reasoning import ReasoningParser
@@ -20,6 +23,8 @@ class Transcript:
         job, vocabulary = prepared.job, prepared.model.text.vocabulary
         self.token_ids: list[int] = []
         self.finish_reason: pb.FinishReason | None = None
+        self.stop_text = ""
+        self.reasoning_tokens = 0
         self._vocabulary = vocabulary
         self._stop_ids = frozenset(job.stop_token_ids)
         self._min_tokens, self._max_tokens = job.min_tokens, job.max_tokens
@@ -54,6 +59,16 @@ class Transcript:
         if count - self._taken >= _TOKENS_PER_DELTA:
             self._sealed.append(self._seal(pb.Delta()))
 
+    def replay(self, token_ids: Iterable[int]) -> None:
+        """Catch up with the ids that a resuming client has already."""
+        for token_id in token_ids:
+            if self.finish_reason:
+                raise invalid(
+                    "resume.token_ids go on past the end of the answer", field="resume.token_ids"
+                )
+            self.add(token_id)
+        self.drop_untaken()
+
     def end(self, reason: pb.FinishReason) -> None:
         """For an end that the ids do not show, as when only the prompt was scored."""
         self._add_text(self._detokenizer.flush(), reason)
@@ -67,14 +82,15 @@ class Transcript:
     def announce_state(self, resume_state: bytes) -> None:
         self._extra().resume_state = resume_state
 
-    def take(self, into: Events, request_id: str) -> None:
-        """Writes in place, which is much cheaper than building a message and copying it."""
+    def take(self, into: Events, request_id: str) -> bool:
+        """Write what is new into `into`. Returns whether more is waiting."""
         if self._sealed:
             for delta in self._sealed:
                 into.add(request_id=request_id, delta=delta)
             self._sealed = []
         if self._has_news():
             self._seal(into.add(request_id=request_id).delta)
+        return False
 
     def drop_untaken(self) -> bool:
         """Returns whether there was anything."""
