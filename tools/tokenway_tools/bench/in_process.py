@@ -18,8 +18,8 @@ from tokenway_tools.bench.load.progress import progress_bar
 from tokenway_tools.bench.load.runner import Runner
 from tokenway_tools.bench.results import result_file
 from tokenway_tools.bench.results.display import figure
-from tokenway_tools.bench.results.statistics import percentile
 from tokenway_tools.bench.results.summary import Result
+from tokenway_tools.bench.statistics import percentile
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.redaction import redacted
 from tokenway_tools.tables import print_table

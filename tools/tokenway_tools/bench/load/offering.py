@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tokenway_common.service.lifecycle import first_of
 from tokenway_tools.bench.load.clients import Failure, Measurement
-from tokenway_tools.bench.results.statistics import percentile
+from tokenway_tools.bench.statistics import percentile
 
 _LAG_PROBE_SECONDS = 0.025
 _NOTICEABLE_SECONDS = 0.05

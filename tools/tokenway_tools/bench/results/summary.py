@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenway_tools.bench.load.clients import Measurement
 from tokenway_tools.bench.load.offering import Run, Shape
-from tokenway_tools.bench.results.statistics import describe
+from tokenway_tools.bench.statistics import describe
 
 Result = dict[str, Any]
 
