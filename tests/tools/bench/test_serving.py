@@ -13,8 +13,8 @@ from tests.support import engines
 from tests.support.fleet import until
 from tests.support.programs import in_process
 from tests.tools.bench.test_encoding import strictly
-from tokenway_tools.bench.load.clients import Measurement
-from tokenway_tools.bench.load.offering import Run, Shape, arrival_times, offer
+from tokenway_tools.bench.load.measurement import Measurement
+from tokenway_tools.bench.load.offering import Run, Traffic, arrival_times, offer
 from tokenway_tools.bench.results.summary import summarize
 from tokenway_tools.cli.main import build_parser
 from tokenway_tools.cli.open_files import raise_open_file_limit
@@ -84,7 +84,7 @@ def test_known_arrivals_give_the_known_figures():
         Measurement(0.5, 1, [1.3], [], 30, 1, 20),
         Measurement(1, 1, failure="timeout"),
     ]
-    result = summarize(Run(measurements, 2), Shape(rate=2), build_parser().parse_args(flags))
+    result = summarize(Run(measurements, 2), Traffic(rate=2), build_parser().parse_args(flags))
     expected = {
         "completed": 2,
         "failed": 1,
@@ -251,13 +251,13 @@ async def test_a_client_that_cannot_keep_up_says_so():
         await asyncio.sleep(0.02)
         time.sleep(0.1)
 
-    run = await offer(send, [0] * 3, Shape(concurrency=1), asyncio.Event())
+    run = await offer(send, [0] * 3, Traffic(concurrency=1), asyncio.Event())
     assert [limit.partition(":")[0] for limit in run.client_limits] == ["its CPU"]
 
 
 @pytest.mark.parametrize(("burstiness", "spread"), [(1, 1), (0.25, 2), (float("inf"), 0)])
 def test_arrivals(burstiness, spread):
-    times = list(arrival_times(5000, Shape(rate=10, burstiness=burstiness), seed=0))
+    times = list(arrival_times(5000, Traffic(rate=10, burstiness=burstiness), seed=0))
     gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]  # noqa: RUF007
     assert (times[-1], statistics.pstdev(gaps) * 10) == pytest.approx((500, spread), abs=0.1)
 

@@ -15,15 +15,30 @@ _WORKLOAD = ("model_id", "num_prompts", "request_rate", "max_concurrency", "num_
 def run(args: argparse.Namespace) -> None:
     results = [read_result(path) for path in args.files]
     baseline, *others = results
+    percent = args.fail_on_regression
     for other in others:
         if not (baseline.figures.keys() & other.figures.keys()) - {"failed"}:
             raise ConfigError(f"{baseline.name} and {other.name} have no figure in common")
-    if args.fail_on_regression is not None and not others:
+    if percent is not None and not others:
         raise ConfigError("--fail-on-regression needs a baseline and at least one more file")
+    _show(results, args)
+    if percent is None:
+        return
+    worse = [line for other in others for line in _regressions(baseline, other, percent)]
+    if worse:
+        raise ServiceError(f"worse than the baseline: {'; '.join(worse)}")
+
+
+def _show(results: Sequence[StoredResult], args: argparse.Namespace) -> None:
+    baseline = results[0]
     names = [
-        name for name in baseline.figures if any(r.figures.get(name) is not None for r in results)
+        name
+        for name in baseline.figures
+        if any(result.figures.get(name) is not None for result in results)
     ]
-    notes = [*_differences(results), *(caveat for result in results for caveat in result.caveats)]
+    notes = list(_differences(results))
+    for result in results:
+        notes += result.caveats
     if args.html:
         result_file.check_output(args.html)
         result_file.write_atomically(args.html, render_report(results, names, notes))
@@ -31,14 +46,6 @@ def run(args: argparse.Namespace) -> None:
     print_table(("Figure", *(result.name for result in results)), rows)
     for note in notes:
         print(f"Note: {note}")
-    if args.fail_on_regression is not None:
-        worse = [
-            line
-            for other in others
-            for line in _regressions(baseline, other, args.fail_on_regression)
-        ]
-        if worse:
-            raise ServiceError(f"worse than the baseline: {'; '.join(worse)}")
 
 
 def _regressions(baseline: StoredResult, other: StoredResult, percent: float) -> Iterator[str]:
@@ -47,11 +54,19 @@ def _regressions(baseline: StoredResult, other: StoredResult, percent: float) ->
     for name, before in baseline.figures.items():
         if before is None or name not in other.figures:
             continue
-        after, slack = other.figures[name], 0 if name == "failed" else before * percent / 100
-        if after is None or (
-            after < before - slack if higher_is_better(name) else after > before + slack
-        ):
+        if _is_worse(name, before, other.figures[name], percent):
             yield f"{name} in {other.name}"
+
+
+def _is_worse(name: str, before: float, after: float | None, percent: float) -> bool:
+    if after is None:
+        return True
+    if name == "failed":
+        return after > before
+    slack = before * percent / 100
+    if higher_is_better(name):
+        return after < before - slack
+    return after > before + slack
 
 
 def _differences(results: Sequence[StoredResult]) -> Iterator[str]:

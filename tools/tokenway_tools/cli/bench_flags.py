@@ -12,47 +12,67 @@ from tokenway_tools.cli.flags import COUNT, ZERO_OR_MORE, number
 
 _RATE = number(float, 1e-6)
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
+_DATASET_LENGTHS = {
+    "random-input-len": 1024,
+    "random-output-len": 128,
+    "sharegpt-output-len": None,
+    "custom-output-len": 256,
+    "prefix-repetition-prefix-len": 256,
+    "prefix-repetition-suffix-len": 256,
+    "prefix-repetition-num-prefixes": 10,
+    "prefix-repetition-output-len": 128,
+}
 
 
 def add_bench_commands(commands: Any, command: Callable[..., argparse.ArgumentParser]) -> None:
-    kinds = commands.add_parser("bench", help="Measure speed.").add_subparsers(
-        required=True, metavar="KIND"
-    )
+    bench = commands.add_parser("bench", help="Measure speed.")
+    kinds = bench.add_subparsers(required=True, metavar="KIND")
+
     serve = command("serve", "bench.serving:run", "Measure a running server.", kinds)
     _add_target_flags(serve)
     _add_load_flags(serve)
     _add_result_flags(serve)
+    _add_data_flags(serve)
 
-    latency = command(
-        "latency", "bench.in_process:run_latency", "Time one batch in process.", kinds
-    )
-    latency.add_argument("--input-len", type=COUNT, default=32)
-    latency.add_argument("--output-len", type=COUNT, default=128)
-    latency.add_argument("--batch-size", type=COUNT, default=8)
-    latency.add_argument("--num-iters", type=COUNT, default=30)
-    latency.add_argument("--num-iters-warmup", type=ZERO_OR_MORE, default=10)
-    latency.add_argument("--seed", type=ZERO_OR_MORE, default=0)
-    throughput = command(
-        "throughput", "bench.in_process:run_throughput", "Time a data set in process.", kinds
-    )
+    summary = "Time one batch in process."
+    latency = command("latency", "bench.in_process:run_latency", summary, kinds)
+    _add_batch_flags(latency)
+    _add_in_process_flags(latency)
+
+    summary = "Time a data set in process."
+    throughput = command("throughput", "bench.in_process:run_throughput", summary, kinds)
     throughput.add_argument("--backend", choices=["vllm"], help="for scripts; --engine chooses")
-    for parser in (serve, throughput):
-        _add_data_flags(parser)
-    for parser in (latency, throughput):
-        parser.add_argument("--model", required=True, help="a folder, or a model on the Hub")
-        parser.add_argument("--output-json", type=Path, metavar="FILE")
-        add_engine_flags(parser)
+    _add_data_flags(throughput)
+    _add_in_process_flags(throughput)
+
     for parser in (serve, latency, throughput):
         parser.add_argument("--disable-tqdm", action="store_true", help="show no progress bar")
 
-    compare = command(
-        "compare", "bench.compare:run", "Compare result files, ours or vLLM's.", kinds
-    )
-    compare.add_argument(
+    summary = "Compare result files, ours or vLLM's."
+    _add_compare_flags(command("compare", "bench.compare:run", summary, kinds))
+
+
+def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--input-len", type=COUNT, default=32)
+    parser.add_argument("--output-len", type=COUNT, default=128)
+    parser.add_argument("--batch-size", type=COUNT, default=8)
+    parser.add_argument("--num-iters", type=COUNT, default=30)
+    parser.add_argument("--num-iters-warmup", type=ZERO_OR_MORE, default=10)
+    parser.add_argument("--seed", type=ZERO_OR_MORE, default=0)
+
+
+def _add_in_process_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a folder, or a model on the Hub")
+    parser.add_argument("--output-json", type=Path, metavar="FILE")
+    add_engine_flags(parser)
+
+
+def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "files", nargs="+", type=Path, metavar="FILE", help="the baseline comes first"
     )
-    compare.add_argument("--html", type=Path, metavar="FILE", help="write a report with plots")
-    compare.add_argument(
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a report with plots")
+    parser.add_argument(
         "--fail-on-regression",
         type=number(float, 0),
         nargs="?",
@@ -123,16 +143,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=ZERO_OR_MORE, default=0)
     group.add_argument("--input-len", type=COUNT, help="beats the data set's own flag")
     group.add_argument("--output-len", type=COUNT, help="beats the data set's own flag")
-    for name, default in {
-        "random-input-len": 1024,
-        "random-output-len": 128,
-        "sharegpt-output-len": None,
-        "custom-output-len": 256,
-        "prefix-repetition-prefix-len": 256,
-        "prefix-repetition-suffix-len": 256,
-        "prefix-repetition-num-prefixes": 10,
-        "prefix-repetition-output-len": 128,
-    }.items():
+    for name, default in _DATASET_LENGTHS.items():
         group.add_argument(
             f"--{name}", type=COUNT, default=default, metavar="N", help=f"({default})"
         )
@@ -157,7 +168,7 @@ def _add_result_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--result-filename")
 
 
-def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+def _list_of(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
     return lambda text: [parse(part.strip()) for part in text.split(",")]
 
 

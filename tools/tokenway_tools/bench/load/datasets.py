@@ -1,42 +1,43 @@
 """The prompts of a run."""
 
 import argparse
-import json
+import math
 import random
 import secrets
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from tokenway.errors import ConfigError, printable, quoted
-from tokenway_common.config.reading.files import read_json, read_text
+from tokenway.errors import ConfigError, printable
+from tokenway_tools.bench.load.prompt_files import StoredPrompt, read_json_lines, read_sharegpt
 
-_DATA_BYTES = 2**31
-# vLLM's rule for which ShareGPT conversations count.
-_SHORTEST, _LONGEST_PROMPT, _LONGEST_EXCHANGE = 4, 1024, 2048
 _IDS_IN_ANY_VOCABULARY = range(100, 256)
+_MOST_ROUND_TRIPS = 10
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """Text or token ids, and the length of the answer to ask for."""
+
     content: str | list[int]
     output_tokens: int
 
 
 class Dataset:
-    """`--seed` fixes the lengths and the choice of data. Each draw starts differently all the same,
-    unless `--reuse-prompts` is set, so that no run finds an earlier one's prompts in a cache."""
+    """Draws prompts as the data flags ask.
+
+    `--seed` fixes their lengths and the choice of data. Unless `--reuse-prompts` is set, each draw
+    starts differently all the same, so that no run finds an earlier one's prompts in a cache.
+    """
 
     def __init__(
         self, args: argparse.Namespace, tokenizer: Tokenizer | None, as_text: bool
     ) -> None:
         self.name = args.dataset_name or ("sharegpt" if args.dataset_path else "random")
         self.is_made_up = self.name in ("random", "prefix_repetition")
-        self._args, self._tokenizer, self._as_text = args, tokenizer, as_text
         if self.is_made_up == bool(args.dataset_path):
             raise ConfigError(
                 "--dataset-path goes with the data sets sharegpt and custom, and they with it"
@@ -45,62 +46,68 @@ class Dataset:
             raise ConfigError(
                 f"the data set {self.name} needs a tokenizer here; name one with --tokenizer"
             )
-        self._ids: list[int] = list(_IDS_IN_ANY_VOCABULARY)
-        if tokenizer:
-            added = tokenizer.get_added_tokens_decoder()
-            self._ids = [i for i in range(tokenizer.get_vocab_size()) if i not in added]
-        self._stored = [] if self.is_made_up else self._read(args.dataset_path)
+        self._args = args
+        self._tokenizer = tokenizer
+        self._as_text = as_text
+        self._vocabulary = _ordinary_ids(tokenizer)
+        self._stored = self._read(args.dataset_path) if args.dataset_path else []
 
     def draw(self, count: int) -> list[Prompt]:
-        args = self._args
-        shapes = random.Random(args.seed)
-        contents = random.Random(args.seed if args.reuse_prompts else secrets.randbits(64))
+        seeded = random.Random(self._args.seed)
+        content_seed = self._args.seed if self._args.reuse_prompts else secrets.randbits(64)
+        contents = random.Random(content_seed)
         if self.name == "random":
-            prefix = contents.choices(self._ids, k=args.random_prefix_len)
-            lengths = (
-                args.input_len or args.random_input_len,
-                args.output_len or args.random_output_len,
-            )
-            sizes = [
-                [_varied(n, args.random_range_ratio, shapes) for n in lengths] for _ in range(count)
-            ]
-            return [
-                self._made_up(prefix + contents.choices(self._ids, k=n), out) for n, out in sizes
-            ]
+            return list(self._random(count, seeded, contents))
         if self.name == "prefix_repetition":
-            half = args.input_len and args.input_len // 2
-            shared = half or args.prefix_repetition_prefix_len
-            own = args.input_len - shared if half else args.prefix_repetition_suffix_len
-            prefixes = [
-                contents.choices(self._ids, k=shared)
-                for _ in range(args.prefix_repetition_num_prefixes)
-            ]
-            order = shapes.sample(range(count), count)
-            output = args.output_len or args.prefix_repetition_output_len
-            return [
-                self._made_up(
-                    prefixes[n % len(prefixes)] + contents.choices(self._ids, k=own), output
-                )
-                for n in order
-            ]
-        prompts = []
+            return list(self._with_shared_prefixes(count, seeded, contents))
+        return list(self._from_file(count, contents))
+
+    def _random(
+        self, count: int, seeded: random.Random, contents: random.Random
+    ) -> Iterator[Prompt]:
+        args = self._args
+        prefix = contents.choices(self._vocabulary, k=args.random_prefix_len)
+        spread = args.random_range_ratio
+        for _ in range(count):
+            input_tokens = _varied(args.input_len or args.random_input_len, spread, seeded)
+            output_tokens = _varied(args.output_len or args.random_output_len, spread, seeded)
+            own = contents.choices(self._vocabulary, k=input_tokens)
+            yield self._made_up(prefix + own, output_tokens)
+
+    def _with_shared_prefixes(
+        self, count: int, seeded: random.Random, contents: random.Random
+    ) -> Iterator[Prompt]:
+        args = self._args
+        prefix_tokens = args.prefix_repetition_prefix_len
+        suffix_tokens = args.prefix_repetition_suffix_len
+        if args.input_len and args.input_len > 1:
+            prefix_tokens = args.input_len // 2
+            suffix_tokens = args.input_len - prefix_tokens
+        output_tokens = args.output_len or args.prefix_repetition_output_len
+        prefixes = [
+            contents.choices(self._vocabulary, k=prefix_tokens)
+            for _ in range(args.prefix_repetition_num_prefixes)
+        ]
+        for index in seeded.sample(range(count), count):
+            suffix = contents.choices(self._vocabulary, k=suffix_tokens)
+            yield self._made_up(prefixes[index % len(prefixes)] + suffix, output_tokens)
+
+    def _from_file(self, count: int, contents: random.Random) -> Iterator[Prompt]:
+        mark = ""
         for index in range(count):
-            if index % len(self._stored) == 0:  # Each pass over the data gets a mark of its own.
-                mark = (
-                    ""
-                    if args.reuse_prompts
-                    else "".join(contents.choices(string.ascii_lowercase, k=5)) + "\n"
-                )
-            stored = self._stored[index % len(self._stored)]
-            prompts.append(Prompt(mark + str(stored.content), stored.output_tokens))
-        return prompts
+            position = index % len(self._stored)
+            if position == 0 and not self._args.reuse_prompts:
+                # Each pass over the data begins its prompts with a line of its own.
+                mark = "".join(contents.choices(string.ascii_lowercase, k=5)) + "\n"
+            stored = self._stored[position]
+            yield Prompt(mark + stored.text, stored.output_tokens)
 
     def _made_up(self, ids: list[int], output_tokens: int) -> Prompt:
         if not (self._as_text and self._tokenizer):
             return Prompt(ids, output_tokens)
         # Random ids decode to text that encodes to more ids, so cut until the length holds.
         length = len(ids)
-        for _ in range(10):
+        for _ in range(_MOST_ROUND_TRIPS):
             text = self._tokenizer.decode(ids[:length])
             ids = self._tokenizer.encode(text, add_special_tokens=False).ids
             if len(ids) == length:
@@ -108,72 +115,38 @@ class Dataset:
             ids += ids[: max(0, length - len(ids))]
         return Prompt(text, output_tokens)
 
-    def _read(self, path: Path) -> list[Prompt]:
-        is_sharegpt = self.name == "sharegpt"
-        entries = (
-            read_json(path, _DATA_BYTES, lenient=True) if is_sharegpt else list(self._lines(path))
-        )
-        if not isinstance(entries, list):
-            raise ConfigError(f"{printable(path)}: ShareGPT data is a JSON list of conversations")
-        numbered, prompts = list(enumerate(entries, 1)), list[Prompt]()
-        random.Random(self._args.seed).shuffle(numbered)
-        for number, entry in numbered:
-            if len(prompts) == self._args.num_prompts:
-                break
-            if (
-                prompt := self._conversation(entry, f"{printable(path)}: entry {number}")
-                if is_sharegpt
-                else entry
-            ):
-                prompts.append(prompt)
+    def _read(self, path: Path) -> list[StoredPrompt]:
+        args = self._args
+        if self.name == "sharegpt":
+            assert self._tokenizer
+            prompts = read_sharegpt(
+                path,
+                self._tokenizer,
+                count=args.num_prompts,
+                seed=args.seed,
+                output_tokens=args.output_len or args.sharegpt_output_len,
+            )
+        else:
+            prompts = read_json_lines(
+                path,
+                count=args.num_prompts,
+                seed=args.seed,
+                output_tokens=args.output_len,
+                default_output_tokens=args.custom_output_len,
+            )
         if not prompts:
             raise ConfigError(f"{printable(path)}: holds no usable prompt")
         return prompts
 
-    def _lines(self, path: Path) -> Iterator[Prompt]:
-        text = read_text(path, _DATA_BYTES)
-        for number, line in enumerate(
-            text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1
-        ):
-            if not line.strip():
-                continue
-            try:
-                entry = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise ConfigError(
-                    f"{printable(path)}: line {number}: not one JSON object: {error}"
-                ) from None
-            if not (isinstance(entry, dict) and isinstance(entry.get("prompt"), str)):
-                raise ConfigError(
-                    f'{printable(path)}: line {number}: needs the text field "prompt"'
-                )
-            output = self._args.output_len or entry.get("output_tokens")
-            output = self._args.custom_output_len if output is None else output
-            if type(output) not in (int, float) or not output >= 1 or output % 1 != 0:
-                cause = f"output_tokens must be a whole number above 0, not {quoted(output)}"
-                raise ConfigError(f"{printable(path)}: line {number}: {cause}")
-            yield Prompt(printable(entry["prompt"]), int(output))
 
-    def _conversation(self, entry: Any, place: str) -> Prompt | None:
-        assert self._tokenizer
-        try:
-            texts = [printable(turn["value"] + "") for turn in entry["conversations"][:2]]
-        except (TypeError, KeyError):
-            raise ConfigError(
-                f'{place}: needs "conversations", a list of turns with a "value"'
-            ) from None
-        if len(texts) < 2:
-            return None
-        prompt, answer = (len(self._tokenizer.encode(text).ids) for text in texts)
-        fixed = self._args.output_len or self._args.sharegpt_output_len
-        fits = (
-            _SHORTEST <= prompt <= _LONGEST_PROMPT
-            and prompt + (fixed or answer) <= _LONGEST_EXCHANGE
-        )
-        return (
-            Prompt(texts[0], fixed or answer) if fits and (fixed or answer >= _SHORTEST) else None
-        )
+def _ordinary_ids(tokenizer: Tokenizer | None) -> list[int]:
+    if tokenizer is None:
+        return list(_IDS_IN_ANY_VOCABULARY)
+    added = tokenizer.get_added_tokens_decoder()
+    return [token_id for token_id in range(tokenizer.get_vocab_size()) if token_id not in added]
 
 
-def _varied(length: int, ratio: float, shapes: random.Random) -> int:
-    return max(1, shapes.randint(int(length * (1 - ratio)), -int(-length * (1 + ratio) // 1)))
+def _varied(length: int, spread: float, generator: random.Random) -> int:
+    shortest = math.floor(length * (1 - spread))
+    longest = math.ceil(length * (1 + spread))
+    return max(1, generator.randint(shortest, longest))

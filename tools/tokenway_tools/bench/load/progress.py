@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 @contextlib.contextmanager
 def progress_bar(total: int, disabled: bool = False) -> Iterator[Callable[[], None]]:
+    """Yields a function that advances the bar by one."""
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

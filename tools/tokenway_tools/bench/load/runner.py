@@ -15,12 +15,16 @@ class Runner:
 
     def __init__(self, engine: Engine) -> None:
         self.description, self.assets = engine.describe()
-        self.completed = self.prompt_tokens = self.output_tokens = 0
+        self.completed = 0
+        self.prompt_tokens = 0
+        self.output_tokens = 0
         self.failures: Counter[str] = Counter()
-        self._engine, self._updates = engine, engine.updates()
+        self._engine = engine
+        self._updates = engine.updates()
         self._ids = itertools.count()
 
     def job(self, prompt_ids: Sequence[int], output_tokens: int, seed: int) -> link.Job:
+        """A job for exactly this many tokens. Raises `ConfigError` if the engine cannot run it."""
         job = link.Job(prompt_ids=prompt_ids, max_tokens=output_tokens, sampling=NEUTRAL_SAMPLING)
         job.sampling.seed = seed % 2**63
         try:
@@ -32,7 +36,8 @@ class Runner:
     async def run(
         self, jobs: Sequence[link.Job], on_done: Callable[[], None] = lambda: None
     ) -> None:
-        running, tokens = {next(self._ids): job for job in jobs}, Counter[int]()
+        running = {next(self._ids): job for job in jobs}
+        tokens: Counter[int] = Counter()
         for request_id, job in running.items():
             await self._engine.start(request_id, job)
         while running:

@@ -1,7 +1,5 @@
 """Results on the terminal."""
 
-from typing import Any
-
 from tokenway_tools.bench.results.summary import Result
 from tokenway_tools.tables import print_table
 
@@ -26,34 +24,34 @@ _LATENCIES = {
     "scheduled_ttft": "First token, from schedule",
     "scheduled_e2el": "End to end, from schedule",
 }
-_SWEEP = ("max_concurrency", "request_rate", "output_throughput", "goodput_share", "failed")
+_SWEEP = {
+    "max_concurrency": "Concurrency",
+    "request_rate": "Rate",
+    "output_throughput": "Output tokens/s",
+    "goodput_share": "Within the goal",
+    "failed": "Failed",
+}
 
 
-def figure(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.2f}" if abs(value) >= 1 or value == 0 else f"{value:.3g}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+def figure(value: object) -> str:
+    """A value as tables and charts show it."""
+    if value is None:
+        return "-"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if not isinstance(value, float):
+        return str(value)
+    if 0 < abs(value) < 1:
+        return f"{value:.3g}"
+    return f"{value:,.2f}"
 
 
 def print_serving(result: Result) -> None:
     if "sweep" in result:
-        rows = [
-            (*(figure(point[key]) for key in _SWEEP), "best" if index == result["best"] else "")
-            for index, point in enumerate(result["sweep"])
-        ]
-        print_table(
-            ("Concurrency", "Rate", "Output tokens/s", "Within the goal", "Failed", ""), rows
-        )
-    print_table(
-        ("Total", "Value"), [(label, figure(result[key])) for key, label in _TOTALS.items()]
-    )
-    kinds = dict.fromkeys(key.partition("_")[0] for key in result if key.endswith("_ms"))
-    latencies = [
-        (label, *(figure(result.get(f"{kind}_{name}_ms")) for kind in kinds))
-        for name, label in _LATENCIES.items()
-        if f"mean_{name}_ms" in result
-    ]
-    print_table(("Latency (ms)", *kinds), latencies)
+        _print_sweep(result)
+    totals = [(label, figure(result[key])) for key, label in _TOTALS.items()]
+    print_table(("Total", "Value"), totals)
+    _print_latencies(result)
     if result["failures"]:
         print_table(("Failure", "Requests"), result["failures"].items())
         print(f"The first one said: {result['first_failure']!r}")
@@ -63,3 +61,21 @@ def print_serving(result: Result) -> None:
         print(f"Warning: this client limited the run, by {limit}.")
     if result["partial"]:
         print("Interrupted: these figures cover only the requests that had ended.")
+
+
+def _print_sweep(result: Result) -> None:
+    rows = []
+    for index, point in enumerate(result["sweep"]):
+        mark = "best" if index == result["best"] else ""
+        rows.append([*(figure(point[key]) for key in _SWEEP), mark])
+    print_table([*_SWEEP.values(), ""], rows)
+
+
+def _print_latencies(result: Result) -> None:
+    kinds = dict.fromkeys(key.partition("_")[0] for key in result if key.endswith("_ms"))
+    rows = [
+        (label, *(figure(result.get(f"{kind}_{name}_ms")) for kind in kinds))
+        for name, label in _LATENCIES.items()
+        if f"mean_{name}_ms" in result
+    ]
+    print_table(("Latency (ms)", *kinds), rows)

@@ -52,41 +52,53 @@ svg { margin: 0 20px 16px 0; max-width: 100%; vertical-align: top }
 
 
 def ratio_text(result: StoredResult, baseline: StoredResult, name: str) -> str:
-    value, base = result.figures.get(name), baseline.figures.get(name)
-    shown = figure(round(value) if name == "failed" and value is not None else value)
-    return (
-        shown
-        if result is baseline or value is None or not base
-        else f"{shown} ({value / base:.2f}x)"
-    )
+    """A figure, followed by its ratio to the baseline's if there is one."""
+    value = result.figures.get(name)
+    if value is None:
+        return figure(None)
+    shown = figure(round(value) if name == "failed" else value)
+    base = baseline.figures.get(name)
+    if result is baseline or not base:
+        return shown
+    return f"{shown} ({value / base:.2f}x)"
 
 
 def render_report(
     results: Sequence[StoredResult], names: Sequence[str], notes: Sequence[str]
 ) -> str:
-    charts = [
-        plots.bar_chart(
-            f"{name} ({'higher' if higher_is_better(name) else 'lower'} is better)",
-            [(str(index), result.figures.get(name)) for index, result in enumerate(results, 1)],
-        )
-        for name in names
-        if name != "failed" and not name.startswith("mean_")
-    ]
+    plotted = [name for name in names if name != "failed" and not name.startswith("mean_")]
+    charts = [_bar_chart(results, name) for name in plotted]
     for key in ("median_ttft_ms", "median_tpot_ms"):
-        if any(lines := [_sweep_line(result, key) for result in results]):
-            charts.append(
-                plots.line_chart(
-                    "Sweep: latency against throughput", ("output tokens/s", key), lines
-                )
-            )
-    shown = {"results": results, "names": names, "notes": notes, "charts": charts}
-    return printable(_PAGE.render(**shown, colour=plots.colour, ratio_text=ratio_text))
-
-
-def _sweep_line(result: StoredResult, key: str) -> list[tuple[float, float]]:
-    sweep = result.content.get("sweep")
-    points = (
-        [point for point in sweep if isinstance(point, dict)] if isinstance(sweep, list) else []
+        lines = [_sweep_line(result, key) for result in results]
+        if any(lines):
+            title = "Sweep: latency against throughput"
+            charts.append(plots.line_chart(title, "output tokens/s", key, lines))
+    page = _PAGE.render(
+        results=results,
+        names=names,
+        notes=notes,
+        charts=charts,
+        colour=plots.colour,
+        ratio_text=ratio_text,
     )
-    pairs = [(number(point.get("output_throughput")), number(point.get(key))) for point in points]
-    return [(x, y) for x, y in pairs if x is not None and y is not None]
+    return printable(page)
+
+
+def _bar_chart(results: Sequence[StoredResult], name: str) -> str:
+    better = "higher" if higher_is_better(name) else "lower"
+    bars = [(str(index), result.figures.get(name)) for index, result in enumerate(results, 1)]
+    return plots.bar_chart(f"{name} ({better} is better)", bars)
+
+
+def _sweep_line(result: StoredResult, key: str) -> list[plots.Point]:
+    sweep = result.content.get("sweep")
+    if not isinstance(sweep, list):
+        return []
+    line = []
+    for point in sweep:
+        if isinstance(point, dict):
+            x = number(point.get("output_throughput"))
+            y = number(point.get(key))
+            if x is not None and y is not None:
+                line.append(plots.Point(x, y))
+    return line

@@ -11,11 +11,11 @@ import secrets
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tokenway.errors import ConfigError, ServiceError, printable
 from tokenway_common.service import machine
 from tokenway_tools.bench.results.encoding import encode
+from tokenway_tools.bench.results.summary import Result
 from tokenway_tools.redaction import redacted
 
 FORMAT_VERSION = 1
@@ -23,12 +23,14 @@ _PACKAGES = ("tokenway", "torch", "numba", "triton", "grpcio", "vllm", "sglang")
 
 
 def check_output(path: Path) -> None:
+    """Make the folder, and raise `ConfigError` unless a result can be written there."""
     try:
         if path.is_dir():
             raise ConfigError(f"{printable(path)}: is a directory")
         if path.is_file() or not path.exists():
             path.resolve().parent.mkdir(parents=True, exist_ok=True)
-            (probe := _beside(path.resolve())).touch()
+            probe = _beside(path.resolve())
+            probe.touch()
             probe.unlink()
     except OSError as error:
         raise ConfigError(f"{printable(path)}: cannot be written: {error.strerror}") from None
@@ -38,7 +40,8 @@ def write_atomically(path: Path, text: str) -> None:
     if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
         path.write_text(text, "utf-8")
         return
-    draft = _beside(target := path.resolve())
+    target = path.resolve()
+    draft = _beside(target)
     try:
         with draft.open("w", encoding="utf-8") as file:
             file.write(text)
@@ -50,25 +53,14 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def save(
-    path: Path, result: dict[str, Any], args: argparse.Namespace, metrics: Mapping[str, Any]
+    path: Path, result: Result, args: argparse.Namespace, metrics: Mapping[str, object]
 ) -> None:
-    """`metrics` are the lists of values for PyTorch's benchmark database."""
+    """Write a result, and if asked to, its `metrics` for PyTorch's benchmark database."""
     arguments = redacted({key: value for key, value in vars(args).items() if key != "run"})
     about = {"format_version": FORMAT_VERSION, "machine": describe_machine(), "args": arguments}
     files = {path: encode(result | about)}
     if os.environ.get("SAVE_TO_PYTORCH_BENCHMARK_FORMAT", "0") not in ("", "0"):
-        records = [
-            {
-                "benchmark": {"name": "Tokenway benchmark", "extra_info": {"args": arguments}},
-                "model": {"name": args.model},
-                "metric": {
-                    "name": name,
-                    "benchmark_values": values,
-                    "extra_info": _scalars(result),
-                },
-            }
-            for name, values in metrics.items()
-        ]
+        records = _database_records(result, arguments, metrics)
         files[path.with_name(f"{path.stem}.pytorch.json")] = encode(records)
     for file, text in files.items():
         try:
@@ -84,20 +76,14 @@ def timestamp() -> str:
     return datetime.datetime.now().strftime("%Y%m%d-%H%M%S")
 
 
-def describe_machine() -> dict[str, Any]:
-    cpu, versions = (
-        platform.processor() or platform.machine(),
-        {"python": platform.python_version()},
-    )
-    with contextlib.suppress(OSError):
-        named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        cpu = named[1] if named else cpu
+def describe_machine() -> Result:
+    versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {
         "platform": platform.platform(),
-        "cpu": cpu,
+        "cpu": _cpu_name(),
         "cores": machine.core_count(),
         "memory_bytes": machine.memory_limit(),
         "gpus": len(machine.visible_gpus()),
@@ -105,8 +91,25 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def _scalars(result: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in result.items() if not isinstance(value, list | dict)}
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        if named := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return named[1]
+    return platform.processor() or platform.machine()
+
+
+def _database_records(
+    result: Result, arguments: Mapping[str, object], metrics: Mapping[str, object]
+) -> list[Result]:
+    scalars = {key: value for key, value in result.items() if not isinstance(value, list | dict)}
+    return [
+        {
+            "benchmark": {"name": "Tokenway benchmark", "extra_info": {"args": arguments}},
+            "model": {"name": arguments["model"]},
+            "metric": {"name": name, "benchmark_values": values, "extra_info": scalars},
+        }
+        for name, values in metrics.items()
+    ]
 
 
 def _beside(path: Path) -> Path:

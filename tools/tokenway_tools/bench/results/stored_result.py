@@ -1,6 +1,5 @@
 """Reading a result file, ours or vLLM's."""
 
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,8 @@ _TIMES = re.compile(r"(mean|median|p[\d.]+)_\w+_ms|avg_latency|failed")
 
 @dataclass(frozen=True)
 class StoredResult:
+    """A result file's name and content, and those of its figures that can be compared."""
+
     name: str
     content: dict[str, Any]
     figures: dict[str, float | None]
@@ -36,26 +37,23 @@ def higher_is_better(figure: str) -> bool:
 
 
 def read_result(path: Path) -> StoredResult:
-    name, content = printable(path), read_json(path, _RESULT_BYTES, lenient=True)
-    content = (
-        _from_database_records(content, name)
-        if isinstance(content, list)
-        else as_object(content, path)
-    )
-    if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    name = printable(path)
+    content = read_json(path, _RESULT_BYTES, lenient=True)
+    if isinstance(content, list):
+        content = _from_database_records(content, name)
+    content = as_object(content, path)
+    version = content.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise ConfigError(
             f"{name}: has format version {quoted(version)}; this release reads {FORMAT_VERSION}"
         )
     figures = {}
     for key, value in content.items():
-        if _RATES.fullmatch(key) or _TIMES.fullmatch(key):
-            if (
-                value is not None
-                and type(value) not in (int, float)
-                and value not in ("inf", "-inf")
-            ):
-                raise ConfigError(f"{name}: {key} must be a number, not {quoted(value)}")
-            figures[key] = number(value)
+        if not (_RATES.fullmatch(key) or _TIMES.fullmatch(key)):
+            continue
+        if type(value) not in (int, float) and value not in (None, "inf", "-inf"):
+            raise ConfigError(f"{name}: {key} must be a number, not {quoted(value)}")
+        figures[key] = number(value)
     if not figures.keys() - {"failed"}:
         raise ConfigError(f"{name}: holds no benchmark figures")
     if content.get("completed") == 0:  # vLLM writes zeros for latencies that it never measured.
@@ -64,8 +62,10 @@ def read_result(path: Path) -> StoredResult:
 
 
 def number(value: object) -> float | None:
-    is_finite = isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
-    return float(value) if is_finite else None  # type: ignore[arg-type]
+    """The value as a float, or None unless it is a number that arithmetic keeps finite."""
+    if isinstance(value, int | float) and abs(value) < 1e300:
+        return float(value)
+    return None
 
 
 def _from_database_records(records: list[Any], name: str) -> dict[str, Any]:
@@ -73,7 +73,8 @@ def _from_database_records(records: list[Any], name: str) -> dict[str, Any]:
     try:
         for metric in (record["metric"] for record in records):
             content |= metric.get("extra_info") or {}
-            if len(values := metric["benchmark_values"]) == 1:
+            values = metric["benchmark_values"]
+            if len(values) == 1:
                 content[str(metric["name"])] = values[0]
     except (TypeError, KeyError, ValueError, AttributeError):
         raise ConfigError(

@@ -1,0 +1,72 @@
+"""Reading an OpenAI-compatible server's stream of events into a measurement."""
+
+import json
+import time
+from typing import Any
+
+import aiohttp
+
+from tokenway_tools.bench.load.measurement import Failure, Measurement
+
+Json = dict[str, Any]
+
+_LONGEST_EVENT = 2**24
+
+
+async def read_events(content: aiohttp.StreamReader, into: Measurement) -> None:
+    """Raises `Failure` unless the stream holds an answer and ends properly."""
+    unfinished_line = b""
+    has_ended = False
+    async for data in content.iter_any():
+        now = time.perf_counter()
+        *lines, unfinished_line = (unfinished_line + data).split(b"\n")
+        if len(unfinished_line) > _LONGEST_EVENT:
+            raise Failure("broken_event", "an event is larger than 16 MiB")
+        for line in lines:
+            if line.startswith(b"data:"):
+                has_ended |= _read_event(line.removeprefix(b"data:").strip(), now, into)
+    if not has_ended:
+        raise Failure("no_end", "the stream closed without a finish reason or [DONE]")
+    if not into.arrivals:
+        raise Failure("no_tokens", "the stream ended without any answer")
+
+
+def _read_event(payload: bytes, now: float, into: Measurement) -> bool:
+    """Returns whether the event ends the answer."""
+    if payload == b"[DONE]":
+        return True
+    try:
+        event = json.loads(payload)
+        if "error" in event:
+            raise Failure("error_event", event["error"])
+        choice = (event.get("choices") or [{}])[0]
+        if choice:
+            _read_choice(choice, now, into)
+        if usage := event.get("usage"):
+            _read_usage(usage, into)
+        return bool(choice.get("finish_reason"))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise Failure("broken_event", payload.decode(errors="replace")) from None
+
+
+def _read_choice(choice: Json, now: float, into: Measurement) -> None:
+    delta = choice.get("delta") or {}
+    reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+    text = choice.get("text") or delta.get("content") or reasoning or ""
+    if not isinstance(text, str):
+        raise TypeError(text)
+    token_ids = choice.get("token_ids")
+    # A token may have no text yet. But a chunk may also only announce the role, or the end.
+    may_be_announcement = bool(into.arrivals) if choice.get("finish_reason") else "role" in delta
+    if text or token_ids or delta.get("tool_calls") or not may_be_announcement:
+        into.arrivals.append(now)
+        into.texts.append(text)
+    if token_ids:
+        into.output_tokens = (into.output_tokens or 0) + len(token_ids)
+
+
+def _read_usage(usage: Json, into: Measurement) -> None:
+    into.prompt_tokens = int(usage["prompt_tokens"])
+    into.output_tokens = int(usage["completion_tokens"])
+    cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    into.cached_tokens = None if cached_tokens is None else int(cached_tokens)
