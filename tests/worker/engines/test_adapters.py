@@ -1,0 +1,340 @@
+"""The adapters against stand-ins for their engines. test_contract.py runs the real ones."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from dataclasses import dataclass, field
+
+import pytest
+
+from tests.support.fleet import until
+from tests.worker.engines.stand_ins import core
+from tokenway import Reason, TokenwayError
+from tokenway.errors import ConfigError, ServiceError
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.config.engine.sidecar import layer_of
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
+from tokenway_common.service.library_logs import LibraryHandler
+from tokenway_common.service.lifecycle import termination_event
+from tokenway_worker.engines.registry import check_engine_options, loader_for
+
+both = pytest.mark.parametrize("name", ["vllm", "sglang"])
+
+
+def job(prompt_ids=(10, 11), max_tokens=3, sampling=None, **fields):
+    made = link.Job(prompt_ids=prompt_ids, max_tokens=max_tokens, **fields)
+    made.sampling.MergeFrom(NEUTRAL_SAMPLING)
+    made.sampling.MergeFrom(pb.Sampling(**sampling or {}))
+    return made
+
+
+@dataclass
+class Events:
+    """All that the adapter has reported of one request."""
+
+    cached_tokens: int | None = None
+    prompt_logprobs: dict = field(default_factory=dict)
+    tokens: dict = field(default_factory=dict)
+    logprobs: list = field(default_factory=list)
+    outcome: object = None
+    ended_at_step: int = 0
+    scored_at_step: int = 0
+
+
+class Driver:
+    """Plays the worker for one adapter."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.stand_in = getattr(engine, "_llm", None) or engine._engine
+        self.core = self.stand_in.core
+        self.description, _ = engine.describe()
+        self.requests = []
+        self.load = None
+        self.reading = asyncio.create_task(self._read())
+
+    @property
+    def last(self):
+        return self.core.submitted[-1]
+
+    async def start(self, job):
+        events = Events()
+        self.requests.append(events)
+        try:
+            await self.engine.start(len(self.requests) - 1, job)
+        except TokenwayError as error:
+            events.outcome = error
+        return events
+
+    async def run(self, job):
+        events = await self.start(job)
+        await until(lambda: events.outcome is not None)
+        return events
+
+    async def _read(self):
+        async for updates in self.engine.updates():
+            self.load = updates.load
+            for each in updates.scheduled:
+                self.requests[each.request_id].cached_tokens = each.cached_tokens
+            for each in updates.prompt_logprobs:
+                by_position = enumerate(each.logprobs, each.position)
+                self.requests[each.request_id].prompt_logprobs.update(by_position)
+                self.requests[each.request_id].scored_at_step = updates.step
+            tokens = updates.tokens
+            for row, request_id in enumerate(tokens.request_ids):
+                self.requests[request_id].tokens[tokens.positions[row]] = tokens.token_ids[row]
+                if row in tokens.logprobs:
+                    self.requests[request_id].logprobs.append(tokens.logprobs[row])
+            for each in updates.endings:
+                assert self.requests[each.request_id].outcome is None
+                self.requests[each.request_id].outcome = each.outcome
+                self.requests[each.request_id].ended_at_step = updates.step
+
+
+@pytest.fixture
+def load(stand_ins, text_files):
+    def loaded(name, **options):
+        options = {"load_format": "dummy", "served_model_name": "toy"} | options
+        validated = check_engine_options(name, [layer_of(options, "test")])
+        return loader_for(str(text_files), validated)()
+
+    return loaded
+
+
+@pytest.fixture
+async def adapter(load):
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def started(name, **options):
+            driver = Driver(await load(name, **options))
+            stack.push_async_callback(driver.engine.close)
+            stack.callback(driver.reading.cancel)
+            return driver
+
+        yield started
+
+
+def scored(token_id, alternatives):
+    top = [pb.Logprob(token_id=each, logprob=v) for each, v in core.alternatives(alternatives)]
+    chosen = pb.Logprob(token_id=token_id, logprob=core.logprob_of(token_id))
+    return pb.TokenLogprobs(chosen=chosen, top=top)
+
+
+@both
+async def test_an_answer_reaches_a_client(fleet, load, name):
+    engine = await load(name, dtype="float32", max_model_len=64)
+    client = await fleet.serving(engine)
+    answer = await client.generate([10, 11], max_tokens=3)
+    assert answer.token_ids == [12, 13, 14]
+    assert answer.finish_reason == "length"
+    assert answer.usage.cached_tokens == core.CACHED_TOKENS
+    assert not answer.reproducible
+    (model,) = await client.list_models()
+    assert model.name == "toy"
+    assert model.max_model_len == 64
+    assert "float32" in (await client.list_workers())[0].engine
+
+
+@both
+async def test_logprobs_of_the_answer_and_the_prompt(adapter, name):
+    driver = await adapter(name)
+    events = await driver.run(job([10, 30, 20], max_tokens=2, logprobs=2, prompt_logprobs=1))
+    assert events.logprobs == [scored(21, 2), scored(22, 2)]
+    assert events.prompt_logprobs == {1: scored(30, 1), 2: scored(20, 1)}
+
+
+@both
+async def test_a_prompt_can_be_scored_without_an_answer(adapter, name):
+    driver = await adapter(name)
+    events = await driver.run(job([10, 1], max_tokens=0, prompt_logprobs=0, stop_token_ids=[2]))
+    assert events.prompt_logprobs == {1: scored(1, 0)}
+    assert events.tokens == {}
+    assert events.outcome == pb.FINISH_REASON_LENGTH
+
+
+@both
+async def test_tokens_pass_while_a_long_prompts_logprobs_are_translated(adapter, name):
+    driver = await adapter(name)
+    long = await driver.start(job([7] * 2000, prompt_logprobs=1))
+    short = await driver.run(job(max_tokens=1))
+    await until(lambda: long.outcome)
+    assert list(long.prompt_logprobs) == list(range(1, 2000))
+    assert short.ended_at_step < long.scored_at_step
+
+
+@both
+async def test_only_the_jobs_stop_ids_end_an_answer(adapter, name):
+    driver = await adapter(name)
+    stopped = await driver.run(job([0], max_tokens=9, stop_token_ids=[2]))
+    assert stopped.tokens == {0: 1, 1: 2}
+    assert stopped.outcome == pb.FINISH_REASON_STOP
+    past_the_end_token = await driver.run(job([0], max_tokens=9, stop_token_ids=[4]))
+    assert past_the_end_token.tokens == {0: 1, 1: 2, 2: 3, 3: 4}
+    assert past_the_end_token.outcome == pb.FINISH_REASON_STOP
+    # SGLang was told to ignore its end token, and so would have run on.
+    assert driver.core.aborted == [driver.last.name] * (name == "sglang")
+
+
+@both
+async def test_a_resumed_answer_goes_on_where_it_was(adapter, name):
+    driver = await adapter(name)
+    resumed = job(max_tokens=5, min_tokens=3, generated_ids=[50, 60], prompt_logprobs=0)
+    events = await driver.run(resumed)
+    assert events.tokens == {2: 61, 3: 62, 4: 63}
+    assert events.prompt_logprobs == {1: scored(11, 0)}
+    assert vars(driver.last.sampling)["min_tokens" if name == "vllm" else "min_new_tokens"] == 1
+
+
+@both
+async def test_sampling_fields_reach_the_engine(adapter, name):
+    driver = await adapter(name)
+    fields = {
+        "temperature": 0.5,
+        "top_p": 0.75,
+        "top_k": 7,
+        "min_p": 0.125,
+        "repetition_penalty": 1.5,
+        "presence_penalty": 0.25,
+        "frequency_penalty": -0.25,
+    }
+    await driver.run(job(sampling=fields | {"logit_bias": {5: 2}}, cache_salt=b"\xab"))
+    received = vars(driver.last.sampling)
+    assert {key: received[key] for key in fields} == fields
+    assert received["logit_bias"] == {5 if name == "vllm" else "5": 2}
+    assert driver.last.cache_salt == "ab"
+    await driver.run(job(sampling={"temperature": 1e-9}))
+    assert driver.last.sampling.temperature == 0
+
+
+@pytest.mark.parametrize(
+    ("constraint", "for_vllm", "for_sglang"),
+    [
+        ({"json_schema": "{}"}, {"json": "{}"}, {"json_schema": "{}"}),
+        ({"regex": "a+"}, {"regex": "a+"}, {"regex": "a+"}),
+        ({"grammar": "g"}, {"grammar": "g"}, {"ebnf": "g"}),
+        (
+            {"choice": {"options": ["a.", "b c"]}},
+            {"choice": ["a.", "b c"]},
+            {"regex": r"(a\.|b c)"},
+        ),
+    ],
+)
+async def test_constraints_reach_the_engine(adapter, constraint, for_vllm, for_sglang):
+    vllm = await adapter("vllm")
+    sglang = await adapter("sglang")
+    for driver in (vllm, sglang):
+        await driver.run(job(constraint=constraint, stop_token_ids=[2]))
+        assert not driver.last.sampling.ignore_eos
+    assert for_vllm.items() <= vars(vllm.last.sampling.structured_outputs).items()
+    assert for_sglang.items() <= vars(sglang.last.sampling).items()
+
+
+@pytest.mark.parametrize(("name", "key"), [("vllm", "seed"), ("sglang", "sampling_seed")])
+async def test_no_seed_is_sent_unless_the_caller_gave_one(adapter, name, key):
+    driver = await adapter(name)
+    await driver.run(job(sampling={"seed": 0}))
+    assert vars(driver.last.sampling)[key] == 0
+    await driver.run(job(sampling={"seed": 123}, unseeded=True))
+    assert vars(driver.last.sampling)[key] is None
+
+
+async def test_deterministic_sglang_gets_a_seed_for_every_request(adapter):
+    driver = await adapter("sglang", enable_deterministic_inference=True)
+    await driver.run(job(sampling={"seed": 123}, unseeded=True))
+    assert driver.last.sampling.sampling_seed == 123
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "received"),
+    [
+        ("vllm", {"scheduling_policy": "priority"}, [-1, 0, 1]),
+        ("sglang", {"enable_priority_scheduling": True}, [1, 0, -1]),
+        (
+            "sglang",
+            {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True},
+            [-1, 0, 1],
+        ),
+    ],
+)
+async def test_priorities_keep_their_order_and_zero_is_one_of_them(
+    adapter, name, options, received
+):
+    assert link.FEATURE_PRIORITY not in (await adapter(name)).description.features
+    driver = await adapter(name, **options)
+    assert link.FEATURE_PRIORITY in driver.description.features
+    for priority in (-1, 0, 1):
+        await driver.run(job(priority=priority))
+    assert [each.priority for each in driver.core.submitted[-3:]] == received
+
+
+@both
+async def test_each_kind_of_failure_has_its_reason_and_ends_one_request(adapter, name):
+    driver = await adapter(name)
+    refused = await driver.run(job(constraint={"regex": "("}))
+    assert refused.outcome.reason == Reason.INVALID_REQUEST
+
+    driver.core.is_full = True
+    crowded = await driver.run(job())
+    assert crowded.outcome.reason == Reason.BUSY
+    assert crowded.outcome.retryable
+    assert crowded.cached_tokens is None
+
+    driver.core.is_full = False
+    driver.core.failure = KeyError("a bug")
+    assert (await driver.run(job())).outcome.reason == Reason.INTERNAL
+    assert (await driver.run(job())).outcome == pb.FINISH_REASON_LENGTH
+
+
+@both
+async def test_cancelling_aborts_the_request_in_the_engine(adapter, name):
+    driver = await adapter(name)
+    driver.core.hold_after = 1
+    events = await driver.start(job())
+    await until(lambda: events.tokens)
+    driver.engine.cancel(0)
+    await until(lambda: driver.core.aborted == [driver.last.name])
+    assert events.outcome is None
+
+
+@both
+async def test_the_engines_death_ends_the_updates(adapter, name):
+    driver = await adapter(name)
+    driver.stand_in.die()
+    with pytest.raises(ServiceError, match="has died"):
+        await driver.reading
+
+
+@both
+async def test_closing_aborts_what_runs_and_shuts_the_engine_down(load, name):
+    driver = Driver(await load(name))
+    driver.core.hold_after = 1
+    await driver.start(job())
+    driver.reading.cancel()
+    await driver.engine.close()
+    assert driver.core.aborted == [driver.last.name]
+    assert driver.core.is_shut_down
+
+
+@both
+async def test_an_engine_that_refuses_its_arguments_is_a_configuration_error(load, name):
+    with pytest.raises(ConfigError, match="refuses its arguments"):
+        await load(name, max_model_len=core.CONTEXT + 1)
+
+
+async def test_vllm_reports_its_blocks(adapter):
+    driver = await adapter("vllm")
+    await driver.run(job())
+    assert driver.load.used_blocks == 25
+    assert driver.load.total_blocks == 100
+
+
+async def test_sigterm_and_the_log_stay_the_workers_under_sglang(adapter):
+    stop = termination_event()
+    driver = await adapter("sglang")
+    await driver.run(job())
+    os.kill(os.getpid(), signal.SIGTERM)
+    await asyncio.wait_for(stop.wait(), 10)
+    assert [type(handler) for handler in logging.root.handlers] == [LibraryHandler]
