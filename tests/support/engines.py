@@ -6,6 +6,7 @@ from tests.support import checkpoints
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.engine.sidecar import layer_of, resolve_options
 from tokenway_common.link import worker_pb2 as link
+from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_worker.engines.interface import Ending, Scheduled, Updates
 
 WORDS = (
@@ -24,6 +25,14 @@ def native(folder, **options):
     return load_engine(
         str(folder), resolve_options([layer_of({"device": "cpu"} | options, "test")])
     )
+
+
+def job(prompt_ids=(10, 11), max_tokens=3, sampling=None, **fields):
+    """A valid job, unless the arguments make it otherwise."""
+    made = link.Job(prompt_ids=prompt_ids, max_tokens=max_tokens, **fields)
+    made.sampling.MergeFrom(NEUTRAL_SAMPLING)
+    made.sampling.MergeFrom(pb.Sampling(**sampling or {}))
+    return made
 
 
 def ids_of(*pieces):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.support.engines import job
 from tests.support.fleet import until
 from tests.worker.engines.stand_ins import core
 from tokenway import Reason, TokenwayError
@@ -16,19 +17,11 @@ from tokenway.errors import ConfigError, ServiceError
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.engine.sidecar import layer_of
 from tokenway_common.link import worker_pb2 as link
-from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_common.service.library_logs import LibraryHandler
 from tokenway_common.service.lifecycle import termination_event
 from tokenway_worker.engines.registry import check_engine_options, loader_for
 
 both = pytest.mark.parametrize("name", ["vllm", "sglang"])
-
-
-def job(prompt_ids=(10, 11), max_tokens=3, sampling=None, **fields):
-    made = link.Job(prompt_ids=prompt_ids, max_tokens=max_tokens, **fields)
-    made.sampling.MergeFrom(NEUTRAL_SAMPLING)
-    made.sampling.MergeFrom(pb.Sampling(**sampling or {}))
-    return made
 
 
 @dataclass
@@ -322,6 +315,13 @@ async def test_closing_aborts_what_runs_and_shuts_the_engine_down(load, name):
 async def test_an_engine_that_refuses_its_arguments_is_a_configuration_error(load, name):
     with pytest.raises(ConfigError, match="refuses its arguments"):
         await load(name, max_model_len=core.CONTEXT + 1)
+
+
+async def test_vllm_uses_llguidance_unless_the_sidecar_names_a_backend(adapter):
+    usual = await adapter("vllm")
+    assert usual.core.arguments.structured_outputs_config.backend == "guidance"
+    chosen = await adapter("vllm", structured_outputs_config={"backend": "xgrammar"})
+    assert chosen.core.arguments.structured_outputs_config.backend == "xgrammar"
 
 
 async def test_vllm_reports_its_blocks(adapter):

@@ -53,6 +53,7 @@ def test_sglang_takes_the_common_flags_in_vllms_names(stand_ins):
         "tokenizer_path": "other",
         "json_model_override_args": '{"a": 1}',
         "incremental_streaming_output": True,
+        "grammar_backend": "llguidance",
     }
     assert arguments.shared.tokenizer == "other"
 

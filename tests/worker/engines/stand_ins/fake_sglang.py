@@ -41,6 +41,7 @@ class ServerArgs:
     is_embedding: bool = False
     incremental_streaming_output: bool = False
     json_model_override_args: str = "{}"
+    grammar_backend: str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
 

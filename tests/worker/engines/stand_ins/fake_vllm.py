@@ -47,6 +47,11 @@ class CompilationConfig:
 
 
 @dataclass
+class StructuredOutputsConfig:
+    backend: str = "auto"
+
+
+@dataclass
 class SpeculativeConfig:
     method: str | None = None
     num_speculative_tokens: int | None = None
@@ -67,6 +72,9 @@ class AsyncEngineArgs:
     reasoning_parser: str = ""
     compilation_config: CompilationConfig = field(default_factory=CompilationConfig)
     speculative_config: dict[str, Any] | None = None
+    structured_outputs_config: StructuredOutputsConfig = field(
+        default_factory=StructuredOutputsConfig
+    )
     disable_log_stats: bool = False
 
 

@@ -70,6 +70,7 @@ _SPECIAL_IN_REGEX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 def check_arguments(layers: Sequence[Layer]) -> Arguments:
     arguments = check_against(_DIALECT, merge(layers, _from_vllm_name))
     given = {**arguments.for_engine, "incremental_streaming_output": True}
+    given.setdefault("grammar_backend", "llguidance")  # It reads the router's grammars.
     if overrides := arguments.shared.hf_overrides:
         given["json_model_override_args"] = json.dumps(overrides)
     if given.get("device") == "auto":

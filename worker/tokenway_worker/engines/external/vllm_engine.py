@@ -86,6 +86,8 @@ class VllmEngine(PerRequestEngine):
             raise ConfigError(_NO_DEVICE)
         # Its periodic statistics lines are off unless asked for.
         given = AsyncEngineArgs(**{"disable_log_stats": True, **self.arguments}, model=model)
+        if given.structured_outputs_config.backend == "auto":
+            given.structured_outputs_config.backend = "guidance"  # It reads the router's grammars.
         self._llm = AsyncLLM.from_engine_args(given, stat_loggers=[_load_reporter(self)])
 
     def capabilities(self) -> link.Description:
