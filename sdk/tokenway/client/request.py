@@ -29,6 +29,7 @@ class GenerateOptions(TypedDict, total=False):
     frequency_penalty: float
     logit_bias: Mapping[int, float]
     max_tokens: int
+    fit_max_tokens: bool
     min_tokens: int
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
@@ -40,13 +41,24 @@ class GenerateOptions(TypedDict, total=False):
     grammar: str
     choice: Sequence[str]
     tools: Sequence[Mapping[str, Any]]
-    """Each has a `name`, and may have a `description` and `parameters`, a JSON Schema."""
+    """Each has a `name`, and may have a `description`, JSON Schema `parameters` and `strict`."""
     tool_choice: str
     """"auto", "none", "required", or the name of the tool to call."""
+    allowed_tools: Sequence[str]
+    """The names of the tools that may be called, if not all may."""
     template_kwargs: Mapping[str, Any]
+    reasoning_effort: str
+    continue_final_message: bool
 
 
-_CHAT_OPTIONS = ("tools", "tool_choice", "template_kwargs")
+_CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "allowed_tools",
+    "template_kwargs",
+    "reasoning_effort",
+    "continue_final_message",
+)
 # The part of a request that holds each option, unless it stands at the top.
 _PARTS = {
     **dict.fromkeys(pb.Sampling.DESCRIPTOR.fields_by_name, "sampling"),
@@ -108,7 +120,11 @@ def _with_input(source: Any, chat_options: dict[str, Any]) -> pb.GenerateRequest
 
 
 def _chat(messages: Sequence[Message], options: dict[str, Any]) -> pb.Chat:
-    chat = pb.Chat(messages=[pb.ChatMessage(**message) for message in messages])
+    chat = pb.Chat(
+        messages=[pb.ChatMessage(**message) for message in messages],
+        reasoning_effort=options.get("reasoning_effort"),
+        continue_final_message=options.get("continue_final_message"),
+    )
     for tool in options.get("tools", ()):
         fields = dict(tool)
         if "parameters" in fields:
@@ -118,6 +134,7 @@ def _chat(messages: Sequence[Message], options: dict[str, Any]) -> pb.Chat:
     chat.tool_choice.mode = TOOL_MODES.get(choice, pb.TOOL_MODE_REQUIRED)
     if choice not in TOOL_MODES:
         chat.tool_choice.name = choice
+    chat.tool_choice.allowed.extend(options.get("allowed_tools", ()))
     if "template_kwargs" in options:
         chat.template_kwargs_json = json.dumps(options["template_kwargs"])
     return chat
