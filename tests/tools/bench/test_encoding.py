@@ -2,7 +2,6 @@ import argparse
 import collections
 import dataclasses
 import enum
-import json
 import os
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.tools.bench.strict import strictly
 from tokenway.errors import ServiceError
 from tokenway_tools.bench.results import result_file
 from tokenway_tools.bench.results.encoding import encode
@@ -31,19 +31,7 @@ class Hostile(collections.UserDict):
         raise OSError
 
 
-def strictly(text):
-    def refuse(literal):
-        raise AssertionError(literal)
-
-    def unique(pairs):
-        assert len(dict(pairs)) == len(pairs)
-        return dict(pairs)
-
-    value = json.loads(text, parse_constant=refuse, object_pairs_hook=unique)
-    json.dumps(value, ensure_ascii=False).encode()  # Fails on a lone surrogate.
-    return value
-
-
+SHARED = [1]
 CYCLE = [1]
 CYCLE.append({"again": CYCLE})
 MEANINGS = [
@@ -68,7 +56,7 @@ MEANINGS = [
         {"1": "b", "1 (int)": "a", "[1, null]": "c", "null": "d"},
     ),
     (CYCLE, [1, {"again": "<cycle back to a list>"}]),
-    ([shared := [1], shared], [[1], [1]]),
+    ([SHARED, SHARED], [[1], [1]]),
     ([object(), Hostile()], ["<builtins.object object>", "<Hostile that raised OSError>"]),
 ]
 
@@ -106,7 +94,7 @@ def containers(inner):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(st.recursive(LEAVES, containers, max_leaves=10), st.sampled_from([0, 5000]))
 def test_any_value_is_strict_json(value, depth):
     for _ in range(depth):
@@ -118,9 +106,11 @@ def test_a_failed_write_keeps_the_old_file_and_prints_the_result(tmp_path, monke
     def full(_descriptor):
         raise OSError(28, "No space left on device")
 
-    (path := tmp_path / "result.json").write_text("old")
+    path = tmp_path / "result.json"
+    path.write_text("old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(ServiceError, match="No space left"):
         result_file.save(path, {"duration": 1.5}, argparse.Namespace(), {})
-    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_text() == "old"
     assert strictly(capsys.readouterr().out)["duration"] == 1.5

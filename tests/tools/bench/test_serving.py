@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import signal
 import statistics
@@ -6,16 +7,17 @@ import subprocess
 import time
 
 import pytest
-from aiohttp import web
 
-from benchmarks.processes import TOKENWAY, free_port
+from benchmarks.processes import TOKENWAY
 from tests.support import engines
 from tests.support.fleet import until
 from tests.support.programs import in_process
-from tests.tools.bench.test_encoding import strictly
+from tests.tools.bench.strict import strictly
 from tokenway_tools.bench.load.measurement import Measurement
 from tokenway_tools.bench.load.offering import Run, Traffic, arrival_times, offer
+from tokenway_tools.bench.results.display import print_serving
 from tokenway_tools.bench.results.summary import summarize
+from tokenway_tools.bench.serving import measure_and_save
 from tokenway_tools.cli.main import build_parser
 from tokenway_tools.cli.open_files import raise_open_file_limit
 
@@ -29,52 +31,36 @@ def text(content, **fields):
 
 
 def ending(tokens):
-    return (
-        event(choices=[], usage={"prompt_tokens": 10, "completion_tokens": tokens})
-        + b"data: [DONE]\n\n"
-    )
+    usage = {"prompt_tokens": 10, "completion_tokens": tokens}
+    return event(choices=[], usage=usage) + b"data: [DONE]\n\n"
 
 
 @pytest.fixture
-async def mock(fleet):
-    """Serves what `script(number, body)` yields: bytes, seconds to wait, or a status."""
-
-    async def start(script):
-        async def handle(request):
-            bodies.append(body := await request.json())
-            response = web.StreamResponse()
-            async for step in script(len(bodies) - 1, body):
-                if isinstance(step, int):
-                    return web.Response(status=step)
-                await response.prepare(request)
-                await (asyncio.sleep(step) if isinstance(step, float) else response.write(step))
-            return response
-
-        runner, port, bodies = (
-            web.ServerRunner(web.Server(handle, handler_cancellation=True)),
-            free_port(),
-            [],
-        )
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start()
-        fleet.push_async_callback(runner.cleanup)
-        return ["--port", port, "--model", "mock", "--random-input-len", 10], bodies
-
-    return start
+def result_path(tmp_path):
+    return tmp_path / "new folder/result.json"
 
 
 @pytest.fixture
-def bench(tmp_path):
-    async def run(*flags, while_running=None, **options):
-        path = tmp_path / "new folder/result.json"
-        command = map(str, [*TOKENWAY, "bench", "serve", *flags, "--result-filename", path])
-        process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE, **options)
-        if while_running:
-            await while_running(process)
-        output = (await process.communicate())[0].decode()
-        return process.returncode, strictly(path.read_text()), output
+def bench(result_path):
+    """Measures in the test's own event loop, prints the tables, and returns the saved result."""
+
+    async def run(*flags):
+        arguments = ["bench", "serve", *flags, "--result-filename", result_path]
+        print_serving(await measure_and_save(build_parser().parse_args(map(str, arguments))))
+        return strictly(result_path.read_text())
 
     return run
+
+
+@pytest.fixture
+def start_bench(result_path):
+    """Starts the command as a process."""
+
+    def start(*flags):
+        command = [*TOKENWAY, "bench", "serve", *flags, "--result-filename", result_path]
+        return asyncio.create_subprocess_exec(*map(str, command), stdout=subprocess.DEVNULL)
+
+    return start
 
 
 def test_known_arrivals_give_the_known_figures():
@@ -108,79 +94,75 @@ def test_known_arrivals_give_the_known_figures():
 
 async def test_a_role_only_chunk_is_no_token_and_chunks_are_not_counted(mock, bench, tiny):
     async def script(_number, _body):
-        for step in (
-            event(choices=[{"delta": {"role": "assistant", "content": ""}}]),
-            0.4,
-            text("a b c"),
-            0.2,
-        ):
-            yield step
+        yield event(choices=[{"delta": {"role": "assistant", "content": ""}}])
+        yield 0.1
+        yield text("a b c")
+        yield 0.05
         yield b": comment\r\n" + text("d e") + text("", finish_reason="length") + ending(5)
 
-    flags, _ = await mock(script)
-    status, result, _ = await bench(
-        *flags,
-        "--backend",
-        "openai-chat",
-        "--tokenizer",
-        tiny,
-        "--num-prompts",
-        3,
-        "--save-detailed",
-    )
-    assert (status, result["output_lens"], [len(gaps) for gaps in result["itls"]]) == (
-        0,
-        [5] * 3,
-        [1] * 3,
-    )
+    server = await mock(script)
+    chat = ["--backend", "openai-chat", "--tokenizer", tiny]
+    result = await bench(*server.flags, *chat, "--num-prompts", 3, "--save-detailed")
+    assert result["output_lens"] == [5] * 3
+    assert [len(gaps) for gaps in result["itls"]] == [1] * 3
     # A busy machine only adds time, so these are floors.
-    assert (result["median_ttft_ms"] >= 400, result["median_e2el_ms"] >= 600) == (True, True)
+    assert result["median_ttft_ms"] >= 100
+    assert result["median_e2el_ms"] >= 150
     assert result["mean_tpot_ms"] == pytest.approx(result["mean_itl_ms"] / 4)
 
 
-async def test_failures_are_counted_by_cause_and_unmeasured_values_are_null(mock, bench):
-    async def script(number, _body):
-        for step in [
-            [503],
-            [b"data: {broken\n\n"],
-            [text("a")],
-            [event(error={"message": "no"})],
-            [60.0],
-        ][number]:
-            yield step
+async def test_failures_are_counted_by_cause_and_unmeasured_values_are_null(mock, bench, capsys):
+    replies = {
+        "http_503": 503,
+        "broken_event": b"data: {broken\n\n",
+        "no_end": text("a"),
+        "no_tokens": ending(0),
+        "error_event": event(error={"message": "no"}),
+    }
 
-    status, result, output = await bench(
-        *(await mock(script))[0], "--num-prompts", 5, "--timeout", 2
-    )
-    assert result["failures"] == dict.fromkeys(
-        ("http_503", "broken_event", "no_end", "error_event", "timeout"), 1
-    )
-    assert (status, result["completed"], result["failed"], "http_503" in output) == (1, 0, 5, True)
+    async def script(number, _body):
+        yield list(replies.values())[number]
+
+    server = await mock(script)
+    result = await bench(*server.flags, "--num-prompts", len(replies))
+    assert result["failures"] == dict.fromkeys(replies, 1)
+    assert result["completed"] == 0
     assert {value for key, value in result.items() if key.endswith("_ms")} == {None}
+    assert "http_503" in capsys.readouterr().out
+
+
+async def test_a_request_that_times_out_fails_the_command(mock, start_bench, result_path):
+    async def script(_number, _body):
+        yield 60.0
+
+    server = await mock(script)
+    process = await start_bench(*server.flags, "--num-prompts", 1, "--timeout", 0.05)
+    assert await process.wait() == 1
+    assert strictly(result_path.read_text())["failures"] == {"timeout": 1}
 
 
 async def test_one_token_an_infinite_rate_the_database_file_and_no_secret(
-    mock, bench, tmp_path, monkeypatch
+    mock, bench, result_path, monkeypatch
 ):
     async def script(_number, _body):
         yield text("a", finish_reason="length", token_ids=[7])
 
     monkeypatch.setenv("SAVE_TO_PYTORCH_BENCHMARK_FORMAT", "1")
+    server = await mock(script)
     secrets = ["--api-key", "sesame", "--metadata", "HF_TOKEN=sesame", "gpu=none", "completed=9"]
-    status, result, _ = await bench(*(await mock(script))[0], "--num-prompts", 1, *secrets)
-    assert (status, result["request_rate"], result["gpu"], result["format_version"]) == (
-        0,
-        "inf",
-        "none",
-        1,
-    )
-    assert (result["completed"], result["total_output_tokens"], result["total_input_tokens"]) == (
-        1,
-        1,
-        None,
-    )
-    assert (result["mean_tpot_ms"], result["std_ttft_ms"]) == (None, 0)
-    database = (tmp_path / "new folder/result.pytorch.json").read_text()
+    result = await bench(*server.flags, "--num-prompts", 1, *secrets)
+    expected = {
+        "request_rate": "inf",
+        "gpu": "none",
+        "format_version": 1,
+        "completed": 1,
+        "total_output_tokens": 1,
+        "total_input_tokens": None,
+        "mean_tpot_ms": None,
+        "std_ttft_ms": 0,
+    }
+    assert {key: result[key] for key in expected} == expected
+    database = result_path.with_suffix(".pytorch.json").read_text()
     first = strictly(database)[0]
     assert first["metric"]["benchmark_values"] == [result[first["metric"]["name"]]]
     assert first["benchmark"]["extra_info"]["args"]["request_rate"] == "inf"
@@ -191,46 +173,43 @@ def test_an_unwritable_result_is_refused_before_the_run(tmp_path, capsys):
     (tmp_path / "file").touch()
     flags = ["--model", "m", "--port", 1, "--save-result", "--result-dir", tmp_path / "file/below"]
     status, output, errors = in_process(capsys, "bench", "serve", *flags)
-    assert (status, output, "cannot be written" in errors) == (2, "", True)
+    assert status == 2
+    assert output == ""
+    assert "cannot be written" in errors
 
 
-async def test_ctrl_c_saves_what_was_measured(mock, bench):
+@pytest.mark.slow
+async def test_ctrl_c_saves_what_was_measured(mock, start_bench, result_path):
     async def script(number, _body):
         yield 0.0 if number < 3 else 60.0
         yield text("a") + ending(1)
 
-    async def interrupt(process):
-        await until(lambda: len(bodies) == 4)
-        process.send_signal(signal.SIGINT)
+    server = await mock(script)
+    process = await start_bench(*server.flags, "--max-concurrency", 1)
+    await until(lambda: len(server.bodies) == 4)
+    process.send_signal(signal.SIGINT)
+    assert await process.wait() == 130
+    result = strictly(result_path.read_text())
+    assert result["partial"]
+    assert result["completed"] == 3
+    assert result["failed"] == 0
 
-    flags, bodies = await mock(script)
-    status, result, _ = await bench(*flags, "--max-concurrency", 1, while_running=interrupt)
-    assert (status, result["partial"], result["completed"], result["failed"]) == (130, True, 3, 0)
 
-
-async def test_a_cap_under_a_fixed_rate_is_flagged_and_timed_from_the_schedule(mock, bench):
+async def test_a_cap_under_a_fixed_rate_is_flagged_and_timed_from_the_schedule(mock, bench, capsys):
     async def script(_number, _body):
-        yield 0.1
+        yield 0.04
         yield text("a") + ending(1)
 
-    flags = [
-        *(await mock(script))[0],
-        "--num-prompts",
-        8,
-        "--request-rate",
-        1000,
-        "--max-concurrency",
-        1,
-    ]
-    _, result, output = await bench(*flags)
-    assert result["mean_scheduled_ttft_ms"] > result["mean_ttft_ms"] + 300
-    assert (result["client_limited"], "--max-concurrency: it held requests back" in output) == (
-        True,
-        True,
-    )
+    server = await mock(script)
+    load = ["--num-prompts", 5, "--request-rate", 1000, "--max-concurrency", 1]
+    result = await bench(*server.flags, *load)
+    assert result["mean_scheduled_ttft_ms"] > result["mean_ttft_ms"] + 60
+    assert result["client_limited"]
+    assert "--max-concurrency: it held requests back" in capsys.readouterr().out
 
 
-async def test_a_thousand_streams_at_once(mock, bench):
+@pytest.mark.slow
+async def test_a_thousand_streams_at_once(mock, start_bench, result_path):
     async def script(number, _body):
         yield text("a")
         if number == 999:
@@ -240,10 +219,10 @@ async def test_a_thousand_streams_at_once(mock, bench):
 
     raise_open_file_limit()
     everyone = asyncio.Event()
-    status, result, _ = await bench(
-        *(await mock(script))[0], "--num-prompts", 1000, "--timeout", 60
-    )
-    assert (status, result["completed"], result["max_concurrent_requests"]) == (0, 1000, 1000)
+    server = await mock(script)
+    process = await start_bench(*server.flags, "--num-prompts", 1000, "--timeout", 60)
+    assert await process.wait() == 0
+    assert strictly(result_path.read_text())["max_concurrent_requests"] == 1000
 
 
 async def test_a_client_that_cannot_keep_up_says_so():
@@ -257,11 +236,13 @@ async def test_a_client_that_cannot_keep_up_says_so():
 
 @pytest.mark.parametrize(("burstiness", "spread"), [(1, 1), (0.25, 2), (float("inf"), 0)])
 def test_arrivals(burstiness, spread):
-    times = list(arrival_times(5000, Traffic(rate=10, burstiness=burstiness), seed=0))
-    gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]  # noqa: RUF007
-    assert (times[-1], statistics.pstdev(gaps) * 10) == pytest.approx((500, spread), abs=0.1)
+    times = arrival_times(5000, Traffic(rate=10, burstiness=burstiness), seed=0)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    assert times[-1] == pytest.approx(500)
+    assert statistics.pstdev(gaps) * 10 == pytest.approx(spread, abs=0.1)
 
 
+@pytest.mark.slow
 async def test_a_sweep_finds_the_best_point_within_the_goal_and_determinism_is_counted(mock, bench):
     active = 0
 
@@ -274,49 +255,37 @@ async def test_a_sweep_finds_the_best_point_within_the_goal_and_determinism_is_c
         active -= 1
         yield text(f"{body['seed']} {is_crowded}") + ending(1)
 
+    server = await mock(script)
     sweep = ["--sweep-concurrency", "1,4,8", "--goodput", "ttft:1000", "--check-determinism", 2]
-    status, result, _ = await bench(*(await mock(script))[0], "--num-prompts", 8, *sweep)
-    assert (status, result["best"], result["max_concurrency"]) == (0, 1, 4)
+    result = await bench(*server.flags, "--num-prompts", 8, *sweep)
+    assert result["best"] == 1
+    assert result["max_concurrency"] == 4
     assert [point["determinism"]["equal"] for point in result["sweep"]] == [2, 2, 0]
 
 
 async def test_repeated_runs_hit_no_cache_by_accident(fleet, tiny, bench, tmp_path):
+    async def cached_shares(*flags):
+        """Of two runs, each of two requests."""
+        load = ["--num-prompts", 2, "--output-len", 3, "--max-concurrency", 1]
+        results = [await bench(*flags, *load, "--tokenizer", tiny) for _ in range(2)]
+        return [result["cached_share"] for result in results]
+
     server = (await fleet.serving(engines.native(tiny))).server
-    sentence = "the quick brown fox jumps over the lazy dog and the owl " * 4
-    (tmp_path / "own.jsonl").write_text(json.dumps({"prompt": sentence}) + "\n")
-    (tmp_path / "shared.json").write_text(
-        json.dumps([{"conversations": [{"value": sentence}] * 2}])
-    )
     over_grpc = ["--backend", "grpc", "--base-url", server.grpc_address]
-    prefixes = [
-        "--dataset-name",
-        "prefix_repetition",
-        "--prefix-repetition-num-prefixes",
-        1,
-        "--input-len",
-        64,
-    ]
-    for flags, shares in (
-        ([*over_grpc, "--input-len", 64], [0, 0]),
-        (["--base-url", server.url, "--input-len", 64, "--reuse-prompts"], [0, 0.75]),
-        ([*over_grpc, *prefixes], [0.25, 0.25]),
-        (
-            [*over_grpc, "--dataset-name", "custom", "--dataset-path", tmp_path / "own.jsonl"],
-            [0, 0],
-        ),
-        (
-            [*over_grpc, "--dataset-name", "sharegpt", "--dataset-path", tmp_path / "shared.json"],
-            [0, 0],
-        ),
-    ):
-        common = [
-            "--tokenizer",
-            tiny,
-            "--num-prompts",
-            2,
-            "--output-len",
-            3,
-            "--max-concurrency",
-            1,
-        ]
-        assert [(await bench(*flags, *common))[1]["cached_share"] for _ in shares] == shares
+    assert await cached_shares(*over_grpc, "--input-len", 64) == [0, 0]
+
+    reused = ["--base-url", server.url, "--input-len", 64, "--reuse-prompts"]
+    assert await cached_shares(*reused) == [0, 0.75]
+
+    prefixes = ["--dataset-name", "prefix_repetition", "--prefix-repetition-num-prefixes", 1]
+    assert await cached_shares(*over_grpc, *prefixes, "--input-len", 64) == [0.25, 0.25]
+
+    sentence = "the quick brown fox jumps over the lazy dog and the owl " * 4
+    files = {
+        "custom": {"prompt": sentence},
+        "sharegpt": [{"conversations": [{"value": sentence}] * 2}],
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+        data = ["--dataset-name", name, "--dataset-path", tmp_path / name]
+        assert await cached_shares(*over_grpc, *data) == [0, 0]

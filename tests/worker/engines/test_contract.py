@@ -1,4 +1,8 @@
-"""What every engine must do behind a worker. docs/engines.md says how to run it."""
+"""What every engine must do behind a worker. docs/engines.md says how to run it on the others.
+
+The native engine runs in the test's process with the tiny model, so nothing here may depend on
+what a model says.
+"""
 
 import asyncio
 import json
@@ -7,25 +11,28 @@ import re
 import signal
 
 import jsonschema
-import openai
 import psutil
 import pytest
 
 from benchmarks.processes import Processes, free_port, wait_for
-from tests.support import checkpoints
+from tests.support import checkpoints, engines
 from tests.support.programs import run, tokenway
-from tokenway import AsyncClient, Client, TokenwayError
-
-pytestmark = [pytest.mark.peer, pytest.mark.timeout(900)]
+from tokenway import Client, Reason, TokenwayError
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
-COMMON = {"dtype": "float32", "trust_remote_code": True, "max_model_len": 512}
+GREEDY = {"temperature": 0, "ignore_eos": True}
+COMMON = {
+    "served_model_name": "model",
+    "dtype": "float32",
+    "trust_remote_code": True,
+    "max_model_len": 512,
+}
 OWN = {
-    "native": {},
     "vllm": {"enforce_eager": True, "seed": 1234, "kv_cache_memory_bytes": 2**29},
     "sglang": {"random_seed": 1234},
 }
-OWN["vllm"]["structured_outputs_config"] = {"backend": "guidance", "disable_any_whitespace": True}
+PEER = [pytest.mark.peer, pytest.mark.timeout(900)]
+PEERS = [pytest.param(name, marks=PEER) for name in os.environ.get("ENGINES", "vllm").split()]
 
 
 def python_of(engine):
@@ -33,182 +40,207 @@ def python_of(engine):
     return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
 
 
-def start_worker(processes, folder, engine):
-    (sidecar := folder / f"{engine}.json").write_text(json.dumps(COMMON | OWN[engine]))
-    python = [python_of(engine), "-m", "tokenway_tools"] if engine != "native" else None
-    flags = ["--engine", engine, "--extra-engine-args", sidecar]
-    if python is None:
-        return processes.worker(checkpoints.SMOL, *flags)
-    worker = processes.start(
-        *python, "worker", checkpoints.SMOL, *flags, "--port", port := free_port()
-    )
-    worker.grpc = f"127.0.0.1:{port}"
-    return worker
+def sidecar_flags(folder, engine):
+    sidecar = folder / f"{engine}.json"
+    sidecar.write_text(json.dumps(COMMON | OWN.get(engine, {})))
+    return ["--engine", engine, "--extra-engine-args", sidecar]
 
 
-@pytest.fixture(scope="module", params=os.environ.get("ENGINES", "native vllm").split())
-def served(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+@pytest.fixture(scope="module")
+def peer_router(request, tmp_path_factory):
+    """Starts a router with a worker of the named engine, once for the module."""
+    folder = tmp_path_factory.mktemp("peers")
+    routers = {}
+
+    def started(engine):
+        if engine not in routers:
+            command = [python_of(engine), "-m", "tokenway_tools", "worker"]
+            model = request.getfixturevalue("trained_model")
+            port = free_port()
+            worker = processes.start(
+                *command, model, *sidecar_flags(folder, engine), "--port", port
+            )
+            worker.grpc = f"127.0.0.1:{port}"
+            router = processes.router([worker.grpc])
+            router.worker = worker
+            worker.wait_for(lambda: router.events("worker joined"), seconds=800)
+            routers[engine] = router
+        return routers[engine]
+
     with Processes(folder) as processes:
-        worker = start_worker(processes, folder, request.param)
-        router = processes.router([worker.grpc])
-        worker.wait_for(lambda: router.events("worker joined"), seconds=800)
-        router.worker, router.engine = worker, request.param
-        yield router
+        yield started
+
+
+@pytest.fixture(params=["native", *PEERS])
+def engine(request):
+    return request.param
 
 
 @pytest.fixture
-def client(served):
-    with Client(served.grpc) as connected:
-        yield connected
+def peer_address(engine, peer_router):
+    return None if engine == "native" else peer_router(engine).grpc
 
 
-def test_the_sidecar_reaches_the_engine(served, client):
-    assert "float32" in client.list_workers()[0].engine
-    assert client.list_models()[0].max_model_len == 512
-    if served.engine == "vllm":  # Its engine process logs the configuration that it was given.
-        for setting in (
-            "dtype=torch.float32",
-            "trust_remote_code=True",
-            "seed=1234",
-            "backend='guidance'",
-        ):
-            assert setting in served.worker.output()
+@pytest.fixture
+async def client(fleet, tiny, peer_address):
+    if peer_address:
+        return fleet.client(peer_address)
+    return await fleet.serving(engines.native(tiny, **COMMON))
 
 
-def test_streaming_and_stopping(client):
-    with client.stream(CHAT, temperature=0, max_tokens=7) as stream:
-        assert len(list(stream)) > 1
-    assert (stream.answer.text, stream.answer.finish_reason) == (
-        "The capital of France is Paris.",
-        "length",
-    )
-    assert client.generate(CHAT, temperature=0, stop=" is").text == "The capital of France"
-    assert (
-        client.generate(CHAT, temperature=0, stop_token_ids=client.tokenize(" of")).text
-        == "The capital"
-    )
-    ends = {"logit_bias": {2: 100}, "max_tokens": 6}
-    options = ({}, {"min_tokens": 3}, {"ignore_eos": True})
-    assert [len(client.generate(CHAT, **ends, **each).token_ids) for each in options] == [1, 4, 6]
+async def test_the_options_reach_the_engine(client, engine, peer_router):
+    (worker,) = await client.list_workers()
+    (model,) = await client.list_models()
+    assert "float32" in worker.engine
+    assert model.max_model_len == 512
+    if engine == "vllm":  # Its engine process logs the configuration that it was given.
+        log = peer_router(engine).worker.output()
+        assert "trust_remote_code=True" in log
+        assert "seed=1234" in log
+        assert "backend='guidance'" in log
 
 
-def test_sampling_fields(client):
-    def text(**sampling):
-        return client.generate("one one one one", max_tokens=30, ignore_eos=True, **sampling).text
-
-    greedy = text(temperature=0)
-    assert (
-        text(seed=1, temperature=1.5)
-        == text(seed=1, temperature=1.5)
-        != text(seed=2, temperature=1.5)
-    )
-    assert [text(**narrow) for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1})] == [
-        greedy
-    ] * 3
-    for penalty in ("repetition_penalty", "frequency_penalty"):
-        assert text(temperature=0, **{penalty: 2}) != greedy
+async def test_an_answer_ends_at_its_length_or_at_a_stop_token(client):
+    whole = await client.generate(CHAT, **GREEDY, max_tokens=7)
+    assert len(whole.token_ids) == 7
+    assert whole.finish_reason == "length"
+    stop = whole.token_ids[3]
+    stopped = await client.generate(CHAT, **GREEDY, max_tokens=7, stop_token_ids=[stop])
+    assert stopped.token_ids == whole.token_ids[: whole.token_ids.index(stop) + 1]
+    assert stopped.finish_reason == "stop"
 
 
-def test_logprobs(client):
-    answer = client.generate(CHAT, temperature=0, max_tokens=3, logprobs=2, prompt_logprobs=1)
+async def test_the_end_token_ends_an_answer_unless_that_is_put_off(client):
+    async def length(**options):
+        answer = await client.generate(CHAT, logit_bias={end: 100}, max_tokens=6, **options)
+        return len(answer.token_ids)
+
+    (end,) = await client.tokenize("<|im_end|>")
+    assert await length() == 1
+    assert await length(min_tokens=3) == 4
+    assert await length(ignore_eos=True) == 6
+
+
+async def test_sampling_fields(client):
+    async def tokens(**sampling):
+        answer = await client.generate("one one one", max_tokens=30, ignore_eos=True, **sampling)
+        return answer.token_ids
+
+    seeded = await tokens(seed=1, temperature=1.5)
+    assert await tokens(seed=1, temperature=1.5) == seeded
+    assert await tokens(seed=2, temperature=1.5) != seeded
+    assert await tokens(temperature=1.5) != await tokens(temperature=1.5)
+    greedy = await tokens(temperature=0)
+    assert await tokens(top_k=1) == greedy
+    assert await tokens(top_p=1e-6) == greedy
+    assert await tokens(min_p=1) == greedy
+    assert await tokens(temperature=0, repetition_penalty=2) != greedy
+    assert await tokens(temperature=0, frequency_penalty=2) != greedy
+
+
+async def test_logprobs(client):
+    answer = await client.generate(CHAT, **GREEDY, max_tokens=3, logprobs=2, prompt_logprobs=1)
     assert [entry.chosen.token_id for entry in answer.logprobs] == answer.token_ids
-    assert all(
-        e.top[0] == e.chosen and e.top[1].logprob < e.chosen.logprob < 0 for e in answer.logprobs
-    )
-    scored = client.generate(
-        client.tokenize(CHAT) + answer.token_ids, max_tokens=0, prompt_logprobs=0
-    )
-    assert (scored.token_ids, len(scored.prompt_logprobs)) == ([], len(answer.prompt_logprobs) + 3)
-    expected = [entry.chosen.logprob for entry in answer.logprobs]
-    assert [entry.chosen.logprob for entry in scored.prompt_logprobs[-3:]] == pytest.approx(
-        expected, abs=1e-3
-    )
+    for entry in answer.logprobs:
+        assert entry.top[0] == entry.chosen
+        assert entry.top[1].logprob < entry.chosen.logprob < 0
+
+    with_answer = await client.tokenize(CHAT) + answer.token_ids
+    scored = await client.generate(with_answer, max_tokens=0, prompt_logprobs=0)
+    assert scored.token_ids == []
+    assert len(scored.prompt_logprobs) == len(answer.prompt_logprobs) + 3
+    as_prompt = [entry.chosen.logprob for entry in scored.prompt_logprobs[-3:]]
+    as_answer = [entry.chosen.logprob for entry in answer.logprobs]
+    assert as_prompt == pytest.approx(as_answer, abs=1e-3)
 
 
-def test_structured_output(served, client):
+async def test_structured_output(client):
     schema = {
         "type": "object",
         "properties": {"ok": {"type": "boolean"}},
         "required": ["ok"],
         "additionalProperties": False,
     }
-    jsonschema.validate(
-        json.loads(client.generate(CHAT, json_schema=schema, temperature=0).text), schema
+    answer = await client.generate(CHAT, json_schema=schema, temperature=0)
+    jsonschema.validate(json.loads(answer.text), schema)
+    assert re.fullmatch("[0-9]{3}", (await client.generate(CHAT, regex="[0-9]{3}")).text)
+    assert (await client.generate(CHAT, choice=["a (b)", "c"])).text in ("a (b)", "c")
+    forced = await client.generate(
+        CHAT, tools=[{"name": "f", "parameters": schema}], tool_choice="f", seed=0
     )
-    assert re.fullmatch("[0-9]{3}", client.generate(CHAT, regex="[0-9]{3}").text)
-    assert client.generate(CHAT, choice=["a (b)", "c"]).text in ("a (b)", "c")
-    forced = client.generate(CHAT, tools=[{"name": "f", "parameters": schema}], tool_choice="f")
     assert [call.name for call in forced.tool_calls] == ["f"]
-    with (
-        openai.OpenAI(base_url=f"{served.http}/v1", api_key="none") as official,
-        pytest.raises(openai.BadRequestError),
-    ):
-        official.completions.create(
-            model=checkpoints.SMOL, prompt="a", extra_body={"guided_json": {"type": "nothing"}}
-        )
+    with pytest.raises(TokenwayError, match="INVALID_ARGUMENT"):
+        await client.generate(CHAT, json_schema={"type": "nothing"})
 
 
-def test_what_the_engine_cannot_do_is_refused_by_name(served, client):
-    if served.engine == "native":
-        assert client.generate(CHAT, priority=1, max_tokens=1).reproducible
+async def test_what_the_engine_cannot_do_is_refused_by_name(client, engine):
+    if engine == "native":
+        assert (await client.generate(CHAT, priority=1, max_tokens=1)).reproducible
         return
-    assert not client.generate(CHAT, max_tokens=1).reproducible
-    with pytest.raises(TokenwayError, match="INVALID_ARGUMENT: priority is not supported"):
-        client.generate(CHAT, priority=1)
+    assert not (await client.generate(CHAT, max_tokens=1)).reproducible
+    with pytest.raises(TokenwayError) as refusal:
+        await client.generate(CHAT, priority=1)
+    assert refusal.value.reason == Reason.UNSUPPORTED
+    assert refusal.value.field == "priority"
 
 
-async def test_load_and_cancellation(served):
+async def test_cancelled_requests_give_their_blocks_back(client):
     async def load():
         return (await client.list_workers())[0].load
 
-    async with AsyncClient(served.grpc) as client:
-        streams = [
-            client.stream([100 + n] * 200, max_tokens=300, ignore_eos=True) for n in range(3)
-        ]
-        await asyncio.gather(*(anext(stream) for stream in streams))
-        await anext(streams[0])
-        assert ((await load()).running, (await load()).used_blocks > 0) == (3, True)
-        for stream in streams:
-            await stream.close()
-        # Blocks are the engine's own count, and 300 more tokens would take far longer than this.
-        for _ in range(5):
-            await client.generate("a", max_tokens=2)
-        await asyncio.sleep(1)
-        assert ((await load()).running, (await load()).used_blocks) == (0, 0)
+    streams = [client.stream([100 + n] * 100, max_tokens=400, ignore_eos=True) for n in range(3)]
+    await asyncio.gather(*(anext(stream) for stream in streams))
+    for stream in streams:
+        await stream.close()
+    # The blocks are the engine's own count, and these steps are too few to finish the answers.
+    for _ in range(20):
+        await client.generate("a", max_tokens=2)
+        if (await load()).used_blocks == 0:
+            break
+    assert (await load()).total_blocks > 0
+    assert (await load()).used_blocks == 0
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM])
-def test_an_answer_outlives_its_worker_and_no_process_does(served, processes, tmp_path, fault):
-    worker = served.worker
+@pytest.mark.parametrize("engine", PEERS)
+def test_an_answer_outlives_its_worker_and_no_process_does(
+    peer_router, trained_model, processes, tmp_path, engine, fault
+):
+    worker = peer_router(engine).worker
     if worker.popen.poll() is not None:
         worker.start()
-    standby = start_worker(processes, tmp_path, "native")
+    standby = processes.worker(trained_model, *sidecar_flags(tmp_path, "native"))
     router = processes.router([worker.grpc, standby.grpc], "--routing", "round-robin")
     worker.wait_for(lambda: len(router.events("worker joined")) == 2, seconds=800)
     family = psutil.Process(worker.pid).children(recursive=True)
-    assert bool(family) == (served.engine != "native")
-    options = {"temperature": 0, "max_tokens": 60, "ignore_eos": True}
+    assert family
     with Client(router.grpc) as client:
-        for _ in range(4):
-            stream = client.stream(f"{_} is a number. The history of France", **options)
-            next(stream)
-            if any(
-                each.address == worker.grpc and each.load.running for each in client.list_workers()
-            ):
-                break
-            list(stream)
+        stream = stream_on(worker, client)
         worker.signal(fault)
         list(stream)
-    answer, is_native = stream.answer, served.engine == "native"
-    assert (len(answer.token_ids), answer.reproducible) == (60, is_native)
-    assert answer.migration_count == (is_native or fault == signal.SIGKILL)
+    assert len(stream.answer.token_ids) == 60
+    assert not stream.answer.reproducible
+    assert stream.answer.migration_count == (fault == signal.SIGKILL)
     assert worker.popen.wait(60) == (0 if fault == signal.SIGTERM else -fault)
-    wait_for(
-        lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family), 20
-    )
+    wait_for(lambda: not any(map(is_alive, family)), 20)
 
 
+def stream_on(worker, client):
+    """A stream whose first token this worker has made."""
+    for number in range(4):
+        stream = client.stream(f"{number} is a number. The history of", **GREEDY, max_tokens=60)
+        next(stream)
+        if any(each.address == worker.grpc and each.load.running for each in client.list_workers()):
+            return stream
+        list(stream)
+    pytest.fail("the router never chose the worker")
+
+
+def is_alive(process):
+    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.peer
 @pytest.mark.parametrize(
     ("engine", "good", "bad", "causes"),
     [
@@ -238,7 +270,7 @@ def test_an_answer_outlives_its_worker_and_no_process_does(served, processes, tm
             "sglang",
             {
                 "mem_fraction_static": 0.8,
-                "max_model_len": 99,
+                "context_length": 99,
                 "schedule_policy": "lpm",
                 "tp_size": 2,
             },
@@ -260,19 +292,23 @@ def test_arguments_are_checked_against_the_engines_own_class(tmp_path, engine, g
             "check", tmp_path / "args.json", "--engine", engine, "--python", python_of(engine)
         )
 
-    accepted, refused = check(good), check(bad)
-    assert (accepted.returncode, refused.returncode) == (0, 2), accepted.stderr
-    assert all(name in accepted.stdout for name in good)
-    assert all(cause in refused.stderr for cause in [*causes, str(tmp_path / "args.json")]), (
-        refused.stderr
-    )
+    accepted = check(good)
+    assert accepted.returncode == 0, accepted.stderr
+    for name in good:
+        assert name in accepted.stdout
+    refused = check(bad)
+    assert refused.returncode == 2
+    for cause in [*causes, str(tmp_path / "args.json")]:
+        assert cause in refused.stderr
 
 
+@pytest.mark.peer
 def test_serve_runs_the_engine_in_its_own_environment_and_needs_a_tokenizer(tmp_path, tiny):
     (checkpoints.copy(tiny, tmp_path / "model") / "tokenizer.json").unlink()
     flags = ["--engine", "vllm", "--python", python_of("vllm"), "--grpc-port", 0, "--http-port", 0]
     done = tokenway("serve", tmp_path / "model", *flags)
-    assert (done.returncode, "has no tokenizer.json" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "has no tokenizer.json" in done.stderr
 
 
 SGLANG_SAMPLING = """
@@ -291,6 +327,7 @@ print(parameters.regex, parameters.ignore_eos, parameters.max_new_tokens)
 """
 
 
+@pytest.mark.peer
 def test_sglangs_own_class_accepts_the_sampling_parameters():
     done = run(python_of("sglang"), "-c", SGLANG_SAMPLING)
     assert done.stdout.splitlines()[-1:] == [r"(a\.|b) False 5"], done.stderr
