@@ -2,17 +2,17 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Self
 
 import structlog
-from aiohttp import web
 
-from tokenway.errors import ServiceError
-from tokenway.transport import Options, is_local, join_address
+from tokenway.transport import Options, is_local
 from tokenway.v1 import fleet_pb2_grpc, inference_pb2_grpc
+from tokenway_common.service.addresses import join_address
 from tokenway_common.service.server import GrpcServer
-from tokenway_router.api.grpc import services as grpc_api
-from tokenway_router.api.http.routes import build_application
+from tokenway_router.api.grpc import admin, services
+from tokenway_router.api.http_server import HttpServer
 from tokenway_router.pool.discovery import Resolver, resolve_with_system
 from tokenway_router.router import Router
 from tokenway_router.settings import RouterSettings
@@ -21,14 +21,22 @@ log = structlog.get_logger()
 
 
 class RouterServer:
-    """Listens while its `async with` block runs."""
+    """Listens while its `async with` block runs. `reload` serves the admin call of that name."""
 
     router: Router
     grpc_address: str
     http_address: str
+    _http: HttpServer
 
-    def __init__(self, settings: RouterSettings, resolve: Resolver = resolve_with_system) -> None:
-        self._settings, self._resolve = settings, resolve
+    def __init__(
+        self,
+        settings: RouterSettings,
+        resolve: Resolver = resolve_with_system,
+        reload: admin.Reload | None = None,
+    ) -> None:
+        self._settings = settings
+        self._resolve = resolve
+        self._reload = reload
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -50,44 +58,43 @@ class RouterServer:
 
     async def drain(self) -> None:
         log.info("router draining")
+        deadline = time.monotonic() + self.router.settings.drain_seconds
         await self.router.drain()
+        await self._http.finish_replies(max(0, deadline - time.monotonic()))
 
     async def _listen_for_grpc(self, stack: contextlib.AsyncExitStack) -> None:
-        settings, router = self._settings, self.router
+        settings = self._settings
+        router = self.router
         options: Options = []
         if age := settings.max_connection_age_seconds:
             # With no grace period given, running calls keep the old connection for good.
             options.append(("grpc.max_connection_age_ms", round(1000 * age)))
-        interceptors = [grpc_api.KeyCheck(router)] if settings.tenants else []
-        server = GrpcServer(grpc_api.SERVICE_NAMES, interceptors, options)
-        inference, fleet = grpc_api.InferenceService(router), grpc_api.FleetService(router)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
-        fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, server.grpc)
+        interceptors = [services.KeyCheck(router)] if settings.tenants else []
+        server = GrpcServer([*services.SERVICE_NAMES, admin.SERVICE_NAME], interceptors, options)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(
+            services.InferenceService(router), server.grpc
+        )
+        fleet_pb2_grpc.add_FleetServiceServicer_to_server(
+            services.FleetService(router), server.grpc
+        )
+        fleet_pb2_grpc.add_AdminServiceServicer_to_server(
+            admin.AdminService(router, self._reload), server.grpc
+        )
         port = await server.start(join_address(settings.host, settings.grpc_port), settings.tls)
         stack.push_async_callback(server.stop)
         self.grpc_address = join_address(settings.host, port)
+        publisher = asyncio.create_task(self._publish_readiness(server))
+        stack.callback(publisher.cancel)
 
-        async def publish_readiness() -> None:
-            while True:
-                router.changed.clear()
-                await server.set_ready(router.is_ready)
-                await router.changed.wait()
-
-        stack.callback(asyncio.create_task(publish_readiness()).cancel)
+    async def _publish_readiness(self, server: GrpcServer) -> None:
+        while True:
+            self.router.changed.clear()
+            await server.set_ready(self.router.is_ready)
+            await self.router.changed.wait()
 
     async def _listen_for_http(self, stack: contextlib.AsyncExitStack) -> None:
-        host, port, tls = self._settings.host, self._settings.http_port, self._settings.tls
-        runner = web.AppRunner(
-            build_application(self.router),
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=1,
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        context = tls.http_context() if tls else None
-        try:
-            await web.TCPSite(runner, host, port, ssl_context=context, backlog=4096).start()
-        except OSError as error:
-            raise ServiceError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        self.http_address = join_address(host, runner.addresses[0][1])
+        settings = self._settings
+        context = settings.tls.http_context() if settings.tls else None
+        self._http = HttpServer(self.router)
+        self.http_address = await self._http.start(settings.host, settings.http_port, context)
+        stack.push_async_callback(self._http.stop)

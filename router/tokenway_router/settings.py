@@ -8,9 +8,6 @@ from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.service.tls import ServerTls
 from tokenway_router.access.tenants import Tenants
 
-TICK_SECONDS = 0.25
-"""Timeouts count ticks, not time, so a router that was itself paused blames nobody."""
-
 
 @dataclass(frozen=True)
 class RouterSettings:

@@ -94,7 +94,7 @@ def is_at_baseline(server, *workers):
     in_router = (
         router.services.quotas.total,
         sum(router.catalog.ongoing.values()),
-        len(router.services.placer.waiting),
+        len(router.placer.queue),
         len(router.calls),
         *(len(view.listeners) + len(view.coming) + view.pending_tokens for view in views),
     )

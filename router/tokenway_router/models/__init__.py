@@ -1,1 +1,1 @@
-"""The models that clients can ask for."""
+"""The models that clients can ask for, and the versions of each."""

@@ -1,121 +1,243 @@
-"""Model names: which exist, and what stands behind each."""
+"""Which models exist, and which versions of each the workers serve."""
 
-import asyncio
-import contextlib
 from collections import Counter
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from grpc import StatusCode
 
-from tokenway.errors import (
-    TokenwayError,
-    invalid,
-    quoted,
-    unavailable,
-)
+from tokenway.errors import TokenwayError, invalid, quoted, unavailable
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import ModelConfig
-from tokenway_router.models.version import ModelVersion
+from tokenway_common.link import worker_pb2 as link
+from tokenway_router.models.version import ModelVersion, public_fingerprint, version_id
 from tokenway_router.pool.pool import Pool
+from tokenway_router.pool.worker_view import Role, WorkerView
 from tokenway_router.settings import RouterSettings
 
-Found = TypeVar("Found")
+_UNDECLARED = ModelConfig(model="undeclared")
 
 
-def no_worker(name: str, seconds: float) -> TokenwayError:
-    return unavailable(f"no worker has served {name} for {seconds:g} seconds")
+class Selector(NamedTuple):
+    """The model that a call asks for, and which of its versions will do."""
 
+    name: str
+    """The model's first name, whichever the client used."""
+    version: str = ""
+    """Empty for any."""
+    resumed_weights: str = ""
+    """For a resume, the digest of the weights that the answer began on."""
 
-def other_weights(name: str) -> TokenwayError:
-    message = f"the workers of {name} now have other weights, so this answer cannot continue"
-    return TokenwayError(StatusCode.FAILED_PRECONDITION, message)
+    def accepts(self, version: ModelVersion) -> bool:
+        has_weights = self.resumed_weights in ("", version.limits.weights_digest)
+        return has_weights and self.version in ("", version.id)
 
 
 class Catalog:
+    """An index of the declared models and the pool's workers. `refresh` brings it up to date."""
+
     def __init__(self, settings: RouterSettings, pool: Pool) -> None:
         self.ongoing: Counter[str] = Counter()
-        self._settings, self._pool = settings, pool
+        """By model, the requests that this router holds."""
+        self.names: list[str] = []
+        """The first names of the models that are declared or served."""
+        self.known_names: list[str] = []
+        """Those, and the models whose workers have all left."""
+        self._settings = settings
+        self._pool = pool
         self._declared = {model.served_name: model for model in settings.models}
-        self._undeclared = ModelConfig(model="undeclared")
-        self._changed = asyncio.Event()
+        self._first_names: dict[str, str] = {}
+        """By every name of a model. A name outlasts its workers, since they may come back."""
+        self._configs: dict[WorkerView, ModelConfig] = {}
+        self._versions: dict[str, list[ModelVersion]] = {}
+        self._draining_versions: dict[str, list[ModelVersion]] = {}
 
-    @property
-    def is_ready(self) -> bool:
-        """With declared models a router is ready at once: its requests are what start workers."""
-        return bool(self._declared) or any(not w.draining for w in self._pool.workers.values())
+    def reconfigure(self, settings: RouterSettings) -> None:
+        declared = {model.served_name: model for model in settings.models}
+        removed = self._declared.keys() - declared.keys()
+        known = self._first_names.items()
+        self._first_names = {name: first for name, first in known if first not in removed}
+        self._settings = settings
+        self._declared = declared
 
-    def notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def refresh(self) -> None:
+        self._label_workers()
+        for worker in self._pool.workers.values():
+            if worker.role is Role.SERVING:
+                names = worker.kind.model_names
+                self._first_names |= dict.fromkeys(names, names[0])
+        self._first_names |= {name: name for name in self._declared}
+        first_names = self.known_names = sorted(set(self._first_names.values()))
+        self._versions = {n: self._group(n, self._pool.serving(n)) for n in first_names}
+        self._draining_versions = {n: self._group(n, self._pool.draining(n)) for n in first_names}
+        self.names = [n for n in first_names if self._versions[n] or n in self._declared]
+
+    def config(self, name: str) -> ModelConfig:
+        return self._declared.get(name, _UNDECLARED)
+
+    def versions(self, name: str) -> Sequence[ModelVersion]:
+        """The versions that have a serving worker, newest first."""
+        return self._versions.get(name, ())
 
     def wait_seconds(self, name: str) -> float:
-        is_cold = name in self._declared and not self._pool.serving(name)
-        return self._settings.cold_start_seconds if is_cold else self._settings.worker_wait_seconds
+        """How long a request waits for a worker of this model."""
+        if name in self._declared and not self._pool.serving(name):
+            return self._settings.cold_start_seconds
+        return self._settings.worker_wait_seconds
 
-    async def name_for(self, asked: str, is_resume: bool = False) -> str:
-        """The first name of the model that a client means."""
-        seconds = self._settings.worker_wait_seconds
-        if name := await self._wait_for(lambda: self._match(asked, is_resume), seconds):
-            return name
-        raise unavailable("no worker has connected; `tokenway status` shows why")
+    def parse(self, asked: str) -> Selector | None:
+        """Read `NAME` or `NAME@VERSION`, if the name is known. A name may itself hold an `@`."""
+        if asked in self._first_names:
+            return Selector(self._first_names[asked])
+        name, _, version = asked.rpartition("@")
+        if version and name in self._first_names:
+            return Selector(self._first_names[name], version)
+        return None
 
-    async def served(self, name: str, weights: str = "") -> ModelVersion:
-        """Waits a bounded time for a worker."""
-        seconds = self.wait_seconds(name)
-        if not (workers := await self._wait_for(lambda: self._pool.serving(name), seconds)):
-            raise no_worker(name, seconds)
-        if weights:
-            workers = [each for each in workers if each.description.weights_digest == weights]
-            if not workers:
-                raise other_weights(name)
-        # While two versions share a name, this choice spreads requests over both.
-        worker = min(workers, key=lambda each: (each.requests, each.last_chosen))
-        config = self._declared.get(name, self._undeclared)
-        return ModelVersion(name, worker.description, worker.text, config)
-
-    def list_models(self) -> list[pb.Model]:
-        live = {name for w in self._pool.workers.values() for name in w.description.model_names}
-        return [self._describe(name) for name in sorted(live | self._declared.keys())]
-
-    async def _wait_for(self, look: Callable[[], Found], seconds: float) -> Found:
-        if not (found := look()):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    while not (found := look()):
-                        await self._changed.wait()
-        return found
-
-    def _match(self, asked: str, is_resume: bool) -> str | None:
-        """None while the router may yet hear of it."""
-        seen = self._pool.seen_names
-        if asked in self._declared:
-            return asked
-        if asked in seen:
-            return seen[asked]
-        live = {worker.description.model_names[0] for worker in self._pool.workers.values()}
-        names = sorted((live | self._declared.keys()) or set(seen.values()))
-        if not names or is_resume:
+    def select(self, asked: str) -> Selector | None:
+        """The model that a new call means, or None while the router may yet hear of it."""
+        if selector := self.parse(asked):
+            return selector
+        names = self.names or self.known_names
+        if not asked and len(names) == 1:
+            return Selector(names[0])
+        if not names or not self._pool.has_tried_all:
             return None
         if asked:
-            message = f"the model {quoted(asked)} is not served; there is: {', '.join(names)}"
-            raise TokenwayError(StatusCode.NOT_FOUND, message)
-        if len(names) > 1:
-            raise invalid(f"model must be one of: {', '.join(names)}", field="model")
-        return names[0]
+            raise self._not_served(asked)
+        raise invalid(f"model must be one of: {', '.join(names)}", field="model")
+
+    def versions_for(self, selector: Selector) -> list[ModelVersion]:
+        """The versions that a call may use, newest first. With none, it should wait for one."""
+        served = self.versions(selector.name)
+        found = [version for version in served if selector.accepts(version)]
+        if selector.resumed_weights and not found:
+            draining = self._draining_versions.get(selector.name, ())
+            found = [version for version in draining if selector.accepts(version)]
+        if found:
+            return found
+        self.check_can_be_served(selector.name)
+        # An interrupted answer is worth waiting for a worker that may only be restarting.
+        if served and selector.resumed_weights and self._pool.has_reached_all:
+            raise _version_left(selector.name)
+        if served and not selector.resumed_weights and self._pool.has_tried_all:
+            raise self._no_such_version(selector)
+        return []
+
+    def check_can_be_served(self, name: str) -> None:
+        """Raise if waiting for a worker of this model is pointless."""
+        if name not in self._first_names:
+            raise self._not_served(name)
+        if name in self._settings.load_errors and not self._pool.serving(name):
+            message = f"a worker of {name} could not start: {self._settings.load_errors[name]}"
+            raise TokenwayError(StatusCode.INTERNAL, message)
+
+    def waited_in_vain(self, selector: Selector) -> TokenwayError:
+        """The error for a request that no worker could run for `wait_seconds`."""
+        name = selector.name
+        served = self.versions(name)
+        if served and not any(map(selector.accepts, served)):
+            if selector.resumed_weights:
+                return _version_left(name)
+            return self._no_such_version(selector)
+        seconds = self.wait_seconds(name)
+        if served:
+            return unavailable(f"no worker of {name} could run this for {seconds:g} seconds")
+        return unavailable(f"no worker has served {name} for {seconds:g} seconds")
+
+    def list_models(self) -> list[pb.Model]:
+        """Every name that can be asked for, a model's other names included."""
+        in_use = [each for each in self._pool.workers.values() if each.role is not Role.STANDBY]
+        names = {name for worker in in_use for name in worker.kind.model_names}
+        names = (names & self._first_names.keys()) | self._declared.keys()
+        return [self._describe(name) for name in sorted(names)]
+
+    def _label_workers(self) -> None:
+        """A draining worker keeps its version, since new settings are meant for its successors."""
+        configs = {}
+        for worker in self._pool.workers.values():
+            config = self.config(worker.kind.model_names[0])
+            if worker.role is Role.DRAINING:
+                config = self._configs.get(worker, config)
+            if config is not self._configs.get(worker):
+                worker.version = version_id(worker.description, config)
+                worker.fingerprint = public_fingerprint(worker.version, worker.kind.arithmetic)
+            configs[worker] = config
+        self._configs = configs
+
+    def _group(self, name: str, workers: Iterable[WorkerView]) -> list[ModelVersion]:
+        """The newest version is that of the worker that became ready last.
+
+        Workers report that time themselves, so every router finds the same order, and a rollback
+        makes the earlier version the newest again.
+        """
+        by_version: dict[str, list[WorkerView]] = {}
+        for worker in sorted(workers, key=_readiness_order, reverse=True):
+            by_version.setdefault(worker.version, []).append(worker)
+        return [
+            ModelVersion(
+                name=name,
+                limits=_widest_limits(group),
+                text=group[0].text,
+                config=self._configs[group[0]],
+                kinds=frozenset(worker.kind for worker in group),
+                worker_count=len(group),
+            )
+            for group in by_version.values()
+        ]
 
     def _describe(self, name: str) -> pb.Model:
-        workers, first_name = self._pool.serving(name), self._pool.seen_names.get(name, name)
+        first_name = self._first_names[name]
+        workers = self._pool.serving(first_name)
         model = pb.Model(
             name=name, ready_workers=len(workers), ongoing_requests=self.ongoing[first_name]
         )
-        if workers:
-            config, worker = (
-                self._declared.get(first_name, self._undeclared),
-                workers[0].description,
+        versions = self.versions(first_name)
+        if not versions:
+            model.load_error = self._settings.load_errors.get(first_name, "")
+            return model
+        newest = versions[0]
+        model.default_sampling.CopyFrom(newest.default_sampling())
+        model.max_model_len = newest.limits.max_model_len
+        model.vocab_size = newest.limits.vocab_size
+        model.max_logprobs = newest.limits.max_logprobs
+        for version in versions:
+            model.versions.add(
+                id=version.id,
+                ready_workers=version.worker_count,
+                max_model_len=version.limits.max_model_len,
             )
-            served = ModelVersion(name, worker, workers[0].text, config)
-            model.default_sampling.CopyFrom(served.default_sampling())
-            model.max_model_len, model.vocab_size = worker.max_model_len, worker.vocab_size
-            model.max_logprobs = worker.max_logprobs
         return model
+
+    def _not_served(self, asked: str) -> TokenwayError:
+        others = ", ".join(self.names or self.known_names) or "none"
+        message = f"the model {quoted(asked)} is not served; there is: {others}"
+        return TokenwayError(StatusCode.NOT_FOUND, message, field="model")
+
+    def _no_such_version(self, selector: Selector) -> TokenwayError:
+        others = ", ".join(version.id for version in self.versions(selector.name))
+        message = f"{selector.name} has no version {quoted(selector.version)}; there is: {others}"
+        return TokenwayError(StatusCode.NOT_FOUND, message, field="model")
+
+
+def _version_left(name: str) -> TokenwayError:
+    message = f"this answer cannot continue, since no worker has its version of {name} any more"
+    return TokenwayError(StatusCode.FAILED_PRECONDITION, message)
+
+
+def _readiness_order(worker: WorkerView) -> tuple[int, str]:
+    return worker.description.ready_time_ns, worker.version
+
+
+def _widest_limits(workers: Sequence[WorkerView]) -> link.Description:
+    descriptions = [worker.description for worker in workers]
+    return link.Description(
+        engine=descriptions[0].engine,
+        weights_digest=descriptions[0].weights_digest,
+        assets_digest=descriptions[0].assets_digest,
+        vocab_size=min(each.vocab_size for each in descriptions),
+        max_model_len=max(each.max_model_len for each in descriptions),
+        max_request_tokens=max(each.max_request_tokens for each in descriptions),
+        max_logprobs=max(each.max_logprobs for each in descriptions),
+        features=sorted({feature for each in descriptions for feature in each.features}),
+    )

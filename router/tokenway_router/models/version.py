@@ -3,12 +3,13 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
+from tokenway_router.pool.worker_view import WorkerKind
 from tokenway_router.text.model_text import ModelText
 
 _SETTINGS_THAT_CHANGE_ANSWERS = {"prompt_format", "stop", "sampling"}
@@ -23,6 +24,9 @@ class ModelVersion:
     """What its workers share, with the widest limits and all the features that any of them has."""
     text: ModelText
     config: ModelConfig
+    kinds: frozenset[WorkerKind] = frozenset()
+    """Those of its workers. Usually they are all alike."""
+    worker_count: int = 0
 
     @cached_property
     def id(self) -> str:
@@ -49,6 +53,7 @@ def version_id(worker: link.Description, config: ModelConfig) -> str:
     return _digest(worker.weights_digest, worker.assets_digest, declared)[:12]
 
 
+@lru_cache(maxsize=256)
 def public_fingerprint(version: str, arithmetic: str) -> str:
     """The fingerprint that clients see. A worker's own covers only its arithmetic."""
     return _digest(version, arithmetic)[:16]

@@ -1,1 +1,1 @@
-"""Choosing a worker for a request, and another when that one is lost."""
+"""Choosing a worker for a request, and the queue in which requests wait for one."""

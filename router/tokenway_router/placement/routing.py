@@ -1,5 +1,6 @@
-"""Choosing a worker."""
+"""Choosing among the workers that could take a job."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,75 +14,89 @@ from tokenway_router.pool.worker_view import Prefill, WorkerView
 # with one new prefix together.
 _UNCACHED_WEIGHT = 2
 _COST_PER_REQUEST = 32
-_COST_PER_REQUEST_WITHOUT_A_PLACE = 512
+_COST_PER_REQUEST_WITHOUT_A_SLOT = 512
 # Waiting prompts are soon done, but uneven batches stay slow for whole answers. So a request weighs
 # this much more among workers that cost no cache hit.
 _COST_OF_IMBALANCE = 96
 
 
-class _Option(NamedTuple):
+class Route(NamedTuple):
     worker: WorkerView
-    cost: int
-    uncached: int
-    block_size: int
-    known_blocks: int
-
-    def rank(self, more_per_request: int = 0) -> tuple[int, float, int]:
-        worker = self.worker
-        # Among equals, a new prefix goes where it evicts least.
-        fullness = len(worker.cached) / max(1, worker.load.total_blocks)
-        return self.cost + more_per_request * worker.requests, fullness, worker.last_chosen
+    prefill: Prefill
 
 
 class Routing:
     def __init__(self, policy: str) -> None:
-        self._policy = policy
+        self.policy = policy
         self._choices = itertools.count(1)
 
-    def choose(self, workers: Sequence[WorkerView], job: link.Job) -> tuple[WorkerView, Prefill]:
+    def choose(self, workers: Sequence[WorkerView], job: link.Job) -> Route:
         length = len(job.prompt_ids) + len(job.generated_ids)
-        prefill = Prefill(length, length)
-        if self._policy == "round-robin" or len(workers) == 1:
+        if self.policy == "round-robin" or len(workers) == 1:
             worker = min(workers, key=lambda each: each.last_chosen)
-        elif self._policy == "least-loaded":
+            route = Route(worker, Prefill(length, length))
+        elif self.policy == "least-loaded":
             worker = min(workers, key=lambda each: (each.requests, each.last_chosen))
+            route = Route(worker, Prefill(length, length))
         else:
-            worker, prefill = _soonest_first_token(workers, job)
-        worker.last_chosen = next(self._choices)
-        return worker, prefill
+            route = _soonest_first_token(workers, job)
+        route.worker.last_chosen = next(self._choices)
+        return route
 
 
-def _soonest_first_token(
-    workers: Sequence[WorkerView], job: link.Job
-) -> tuple[WorkerView, Prefill]:
-    tokens = [*job.prompt_ids, *job.generated_ids]
-    hashes: dict[int, list[bytes]] = {0: []}
-    options = []
+class _Estimate(NamedTuple):
+    """What running a job on one worker would cost."""
+
+    worker: WorkerView
+    cost: int
+    uncached_tokens: int
+    block_size: int
+    known_blocks: int
+
+    def rank(self, extra_cost_per_request: int = 0) -> tuple[int, float, int]:
+        worker = self.worker
+        cost = self.cost + extra_cost_per_request * worker.requests
+        # Among equals, a new prefix goes where it evicts least.
+        cache_usage = len(worker.cached) / max(1, worker.load.total_blocks)
+        return cost, cache_usage, worker.last_chosen
+
+
+def _soonest_first_token(workers: Sequence[WorkerView], job: link.Job) -> Route:
+    token_ids = job.prompt_ids[:] + job.generated_ids[:]
+    reads_cache = not job.HasField("prompt_logprobs")
+    hashes_by_block_size: dict[int, list[bytes]] = {0: []}
+    estimates = []
     for worker in workers:
-        size = 0 if job.HasField("prompt_logprobs") else worker.description.block_size
-        if size not in hashes:
-            hashes[size] = []
-            extend_block_hashes(hashes[size], tokens, size, job.cache_salt)
-        blocks = _known_blocks(worker, hashes[size])
-        uncached, requests = len(tokens) - blocks * size, worker.requests
-        cost = _UNCACHED_WEIGHT * uncached + worker.pending_tokens + _COST_PER_REQUEST * requests
-        queued = max(0, requests + 1 - worker.description.max_running)
-        cost += _COST_PER_REQUEST_WITHOUT_A_PLACE * queued
-        options.append(_Option(worker, cost, uncached, size, blocks))
-    soonest = min(options, key=_Option.rank)
-    as_warm = (option for option in options if option.uncached <= soonest.uncached)
-    best = min(as_warm, key=lambda option: option.rank(_COST_OF_IMBALANCE))
-    new_hashes = hashes[best.block_size][best.known_blocks :]
-    return best.worker, Prefill(len(tokens), best.uncached, new_hashes)
+        block_size = worker.description.block_size if reads_cache else 0
+        if block_size not in hashes_by_block_size:
+            hashes = hashes_by_block_size[block_size] = []
+            extend_block_hashes(hashes, token_ids, block_size, job.cache_salt)
+        known_blocks = _known_blocks(worker, hashes_by_block_size[block_size])
+        uncached_tokens = len(token_ids) - known_blocks * block_size
+        cost = _cost(worker, uncached_tokens)
+        estimates.append(_Estimate(worker, cost, uncached_tokens, block_size, known_blocks))
+    soonest = min(estimates, key=_Estimate.rank)
+    as_warm = (each for each in estimates if each.uncached_tokens <= soonest.uncached_tokens)
+    best = min(as_warm, key=lambda each: each.rank(_COST_OF_IMBALANCE))
+    new_hashes = hashes_by_block_size[best.block_size][best.known_blocks :]
+    return Route(best.worker, Prefill(len(token_ids), best.uncached_tokens, new_hashes))
+
+
+def _cost(worker: WorkerView, uncached_tokens: int) -> int:
+    requests = worker.requests
+    without_a_slot = max(0, requests + 1 - worker.description.max_running)
+    return (
+        _UNCACHED_WEIGHT * uncached_tokens
+        + worker.pending_tokens
+        + _COST_PER_REQUEST * requests
+        + _COST_PER_REQUEST_WITHOUT_A_SLOT * without_a_slot
+    )
 
 
 def _known_blocks(worker: WorkerView, hashes: list[bytes]) -> int:
     """Chains are evicted from the tail, so bisection finds where a worker's copy ends."""
-    low, high = 0, len(hashes)
-    while low < high:
-        middle = (low + high) // 2
-        if hashes[middle] in worker.cached or hashes[middle] in worker.coming:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+
+    def is_unknown(block_hash: bytes) -> bool:
+        return block_hash not in worker.cached and block_hash not in worker.coming
+
+    return bisect.bisect_left(hashes, True, key=is_unknown)

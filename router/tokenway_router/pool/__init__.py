@@ -1,1 +1,1 @@
-"""The router's connections to its workers."""
+"""The router's links to its workers, and what it knows of each."""

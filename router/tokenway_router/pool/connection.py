@@ -2,144 +2,172 @@
 
 import asyncio
 import contextlib
-import hashlib
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+import enum
+from collections.abc import Iterator
+from typing import NoReturn, Protocol
 
 import grpc
 import structlog
 
-from tokenway.errors import ConfigError, printable
+from tokenway.errors import ConfigError, ServiceError, printable
 from tokenway.transport import ClientTls, open_async_channel
 from tokenway_common.link import worker_pb2 as link
-from tokenway_common.link import worker_pb2_grpc
+from tokenway_common.link.worker_pb2_grpc import WorkerServiceStub
+from tokenway_router.pool.text_cache import TextCache
 from tokenway_router.pool.worker_view import WorkerView
-from tokenway_router.settings import TICK_SECONDS
+from tokenway_router.text.model_text import ModelText
 
 log = structlog.get_logger()
 
-MAX_BACKOFF_SECONDS = 1.0
-_ASSET_BYTES = 256 * 2**20
-_DOWNLOAD_SECONDS = 60
+Stream = grpc.aio.StreamStreamCall[link.RunRequest, link.RunResponse]
 
-Download = Callable[[], Awaitable[link.TextAssets]]
+MAX_BACKOFF_SECONDS = 0.5
+_FIRST_BACKOFF_SECONDS = 0.025
+_DUPLICATE_BACKOFF_SECONDS = 2.0
+_TICK_SECONDS = 0.25
 
 
 class Members(Protocol):
-    async def join(self, description: link.Description, download: Download) -> WorkerView | None:
-        """None if this worker is already connected under another address."""
+    """What a connection needs from the pool."""
+
+    texts: TextCache
+
+    @property
+    def silence_seconds(self) -> float: ...
+
+    def tls_for(self, address: str) -> ClientTls | None: ...
+
+    def join(self, address: str, first: link.RunResponse, text: ModelText) -> WorkerView | None:
+        """Add a worker, unless it is already connected under another address."""
 
     def leave(self, worker: WorkerView) -> None: ...
 
+    def on_tried(self) -> None:
+        """The first attempt to connect has ended without a worker."""
 
-class _LinkError(Exception):
-    pass
+
+class LinkState(enum.Enum):
+    UNTRIED = enum.auto()
+    """The first attempt to connect has not ended."""
+    CONNECTED = enum.auto()
+    DUPLICATE = enum.auto()
+    """Its worker is connected under another address."""
+    DOWN = enum.auto()
 
 
 class Connection:
-    def __init__(
-        self, address: str, members: Members, tls: ClientTls | None, silence_seconds: float
-    ) -> None:
+    """Connects again and again until its `task` is cancelled."""
+
+    def __init__(self, address: str, members: Members) -> None:
         self.address = address
+        self.state = LinkState.UNTRIED
         self.worker: WorkerView | None = None
-        self.is_duplicate = False
         self.last_error = ""
-        self._members, self._tls, self._silence_seconds = members, tls, silence_seconds
-        self._call: Any = None
+        self._members = members
         self._silent_ticks = 0
+        self._watchdog: asyncio.TimerHandle | None = None
         self.task = asyncio.create_task(self._run())
 
-    def tick(self) -> None:
-        """A watchdog, because grpc.aio leaks memory when a timeout cancels a pending read."""
-        self._silent_ticks += 1
-        if self._call is not None and self._is_silent:
-            self._call.cancel()
-
-    @property
-    def _is_silent(self) -> bool:
-        return self._silent_ticks * TICK_SECONDS > self._silence_seconds
-
     async def _run(self) -> None:
-        backoff = 0.025
+        backoff = _FIRST_BACKOFF_SECONDS
         while True:
-            self.is_duplicate, cause = await self._try_session()
+            cause = await self._try_session()
+            was_untried = self.state is LinkState.UNTRIED
+            self.state = LinkState.DOWN if cause else LinkState.DUPLICATE
             if self.worker:
                 self._drop(self.worker, cause)
-                backoff = 0.025
-            elif cause != self.last_error and not self.is_duplicate:
+                backoff = _FIRST_BACKOFF_SECONDS
+            elif cause and cause != self.last_error:
                 log.debug("worker not reached", address=self.address, cause=cause)
             self.last_error = cause
-            await asyncio.sleep(2 * MAX_BACKOFF_SECONDS if self.is_duplicate else backoff)
-            backoff = min(MAX_BACKOFF_SECONDS / 2, 2 * backoff)
+            if was_untried:
+                self._members.on_tried()
+            await asyncio.sleep(backoff if cause else _DUPLICATE_BACKOFF_SECONDS)
+            backoff = min(MAX_BACKOFF_SECONDS, 2 * backoff)
 
-    async def _try_session(self) -> tuple[bool, str]:
-        """Whether the worker is a duplicate, and why the session ended."""
+    async def _try_session(self) -> str:
+        """Return why the session ended, or nothing if the worker is a duplicate."""
         try:
             # A new channel each time reads the certificates again.
-            async with open_async_channel(self.address, self._tls, internal=True) as channel:
-                await self._session(worker_pb2_grpc.WorkerServiceStub(channel))
-            return True, "connected under another address"
+            tls = self._members.tls_for(self.address)
+            async with open_async_channel(self.address, tls, internal=True) as channel:
+                await self._session(WorkerServiceStub(channel))
+            return ""
         except asyncio.CancelledError:
             if self.task.cancelling():
                 if self.worker:
                     self._drop(self.worker, "the router has closed the link")
                 raise
-            return False, f"silent for {self._silence_seconds:g} seconds"
+            # It was the watchdog that cancelled the stream.
+            if self.worker:
+                self.worker.fell_silent = True
+            return f"silent for {self._members.silence_seconds:g} seconds"
         except grpc.aio.AioRpcError as error:
-            return False, printable(f"{error.code().name}: {error.details()}")
-        except (_LinkError, ConfigError) as error:
-            return False, str(error)
+            return printable(f"{error.code().name}: {error.details()}")
+        except (ServiceError, ConfigError) as error:
+            return str(error)
         except Exception as error:  # One worker's nonsense must not end the link for good.
             log.exception("link failed", address=self.address)
-            return False, printable(repr(error))
-        finally:
-            self._call = None
+            return printable(repr(error))
 
-    async def _session(self, stub: Any) -> None:
-        self._call = call = stub.Run()
-        self._silent_ticks = 0
-        first = await call.read()
-        if first is grpc.aio.EOF or not first.HasField("description"):
-            raise _LinkError("the worker did not describe itself")
-        self._call = None  # Nothing is read during a download, which has a timeout of its own.
-        digest = first.description.assets_digest
-        worker = await self._members.join(first.description, lambda: _download(stub, digest))
-        if worker is None:
+    async def _session(self, stub: WorkerServiceStub) -> None:
+        stream: Stream = stub.Run()
+        with self._watching(stream):
+            first = await stream.read()
+        if not isinstance(first, link.RunResponse) or not first.HasField("description"):
+            raise ServiceError("the worker did not describe itself")
+        text = await self._members.texts.get(first.description, stub)
+        earlier_state = self.state
+        self.state = LinkState.CONNECTED
+        self.worker = self._members.join(self.address, first, text)
+        if self.worker is None:
+            self.state = earlier_state
             return
-        self.worker, self._call, self._silent_ticks, self.last_error = worker, call, 0, ""
-        log.info("worker joined", address=self.address, model=worker.description.model_names[0])
-        writer = asyncio.create_task(_write_commands(worker, call))
+        self.last_error = ""
+        model = self.worker.description.model_names[0]
+        log.info("worker joined", address=self.address, model=model, version=self.worker.version)
+        await self._exchange(self.worker, stream)
+
+    async def _exchange(self, worker: WorkerView, stream: Stream) -> NoReturn:
+        writer = asyncio.create_task(_write_commands(worker, stream))
         try:
-            message = first
-            while message is not grpc.aio.EOF:
-                self._silent_ticks = 0
-                worker.receive(message)
-                message = await call.read()
+            with self._watching(stream):
+                while isinstance(message := await stream.read(), link.RunResponse):
+                    self._silent_ticks = 0
+                    worker.receive(message)
         finally:
             writer.cancel()
-        raise _LinkError("the worker closed the stream")
+        raise ServiceError("the worker closed the stream")
+
+    @contextlib.contextmanager
+    def _watching(self, stream: Stream) -> Iterator[None]:
+        """Cancel the stream if it falls silent. A timeout on a read would make grpc.aio leak."""
+        self._silent_ticks = 0
+        self._tick(stream)
+        try:
+            yield
+        finally:
+            if self._watchdog:
+                self._watchdog.cancel()
+
+    def _tick(self, stream: Stream) -> None:
+        """Silence is counted in ticks, so a router that was itself frozen blames nobody."""
+        if self._silent_ticks * _TICK_SECONDS > self._members.silence_seconds:
+            stream.cancel()
+            return
+        self._silent_ticks += 1
+        self._watchdog = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick, stream)
 
     def _drop(self, worker: WorkerView, cause: str) -> None:
-        report = log.info if worker.draining or self.task.cancelling() else log.warning
+        was_expected = worker.is_shutting_down or self.task.cancelling()
+        report = log.info if was_expected else log.warning
         report("worker left", address=self.address, cause=cause, requests=len(worker.listeners))
         self.worker = None
         self._members.leave(worker)
 
 
-async def _write_commands(worker: WorkerView, call: Any) -> None:
+async def _write_commands(worker: WorkerView, stream: Stream) -> None:
     # The reader sees the same failure, and reports it.
     with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
         while True:
-            await call.write(await worker.take_commands())
-
-
-async def _download(stub: Any, digest: str) -> link.TextAssets:
-    content = bytearray()
-    request = link.DownloadAssetsRequest(digest=digest)
-    async for reply in stub.DownloadAssets(request, timeout=_DOWNLOAD_SECONDS):
-        content += reply.chunk
-        if len(content) > _ASSET_BYTES:
-            raise _LinkError(f"the tokenizer files are larger than {_ASSET_BYTES} bytes")
-    if hashlib.sha256(content).hexdigest() != digest:
-        raise _LinkError("the tokenizer files do not match their digest")
-    return link.TextAssets.FromString(bytes(content))
+            await stream.write(await worker.take_commands())

@@ -1,7 +1,9 @@
-"""One connection to a worker: the attempts that run over it, and what it says of itself."""
+"""One worker as this router sees it: what it says of itself, and the attempts that run on it."""
 
 import asyncio
+import enum
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,8 +16,12 @@ from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
 from tokenway_router.text.model_text import ModelText
 
+_COMMAND_BYTES = limits.MESSAGE_BYTES // 4
+
 
 class Listener(Protocol):
+    """Receives the events of one attempt. No method raises, since that would end the link."""
+
     def on_accepted(self) -> None: ...
 
     def on_scheduled(self, cached_tokens: int) -> None: ...
@@ -28,8 +34,16 @@ class Listener(Protocol):
 
     def on_lost(self) -> None: ...
 
-    def consider_moving(self) -> None:
-        """The worker is draining."""
+    def offer_move(self, to: "WorkerView") -> None:
+        """The attempt's worker is draining, and `to` has the same fingerprint and a free slot."""
+
+
+class Role(enum.Enum):
+    SERVING = enum.auto()
+    STANDBY = enum.auto()
+    """Connected, but not in use until a reload says so."""
+    DRAINING = enum.auto()
+    """Takes no new call. The calls that have begun on its version may finish."""
 
 
 @dataclass(slots=True)
@@ -41,79 +55,164 @@ class Prefill:
     new_hashes: Sequence[bytes] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class WorkerKind:
+    """All that decides which jobs a worker can run. The replicas of a deployment share one."""
+
+    model_names: tuple[str, ...]
+    weights_digest: str
+    assets_digest: str
+    arithmetic: str
+    max_request_tokens: int
+    max_logprobs: int
+    features: frozenset[int]
+
+
 class WorkerView:
+    """Lasts as long as one link. It calls `on_news` when its load or its state may have changed."""
+
     def __init__(
-        self, description: link.Description, text: ModelText, on_change: Callable[[], None]
+        self,
+        address: str,
+        description: link.Description,
+        text: ModelText,
+        on_news: Callable[["WorkerView"], None],
     ) -> None:
-        self.description, self.text = description, text
-        self.boot_id, self.fingerprint = description.boot_id, description.fingerprint
+        self.address = address
+        self.description = description
+        self.text = text
+        self.boot_id = description.boot_id
+        self.kind = _kind_of(description)
+        self.role = Role.STANDBY
+        """Set by the pool."""
+        self.version = ""
+        """Set by the catalog."""
+        self.fingerprint = ""
+        """As clients see it. Set by the catalog."""
         self.load = fleet_pb2.Load()
-        self.draining = False
+        self.is_shutting_down = False
+        self.heard_at = time.monotonic()
+        self.fell_silent = False
+        """Whether the link was given up for silence, which does not show that the worker died."""
         self.cached: set[bytes] = set()
         self.coming: Counter[bytes] = Counter()
         """Blocks that our own attempts are about to compute."""
         self.listeners: dict[int, Listener] = {}
+        """By attempt."""
         self.last_chosen = 0
-        self._on_change = on_change
-        self._ids = itertools.count(1)
+        self.refused_at: dict[str, float] = {}
+        """By tenant, when the worker last refused it."""
+        self.paused_until = 0.0
+        """Until when requests that wait for room leave it alone, since it refused one."""
+        self._on_news = on_news
+        self._attempt_ids = itertools.count(1)
         self._prefills: dict[int, Prefill] = {}
-        self._unacknowledged: set[int] = set()
-        self._own_tokens = self._own_uncached = 0
-        self._abandoned = 0
-        self._starts: dict[int, link.Start] = {}
-        self._cancels: list[int] = []
+        self._prefill_tokens = 0
+        self._uncached_prefill_tokens = 0
+        self._reported_requests = 0
+        self._unacknowledged: dict[int, int] = {}
+        """The prompt tokens of each attempt that the worker's last report does not count yet."""
+        self._unsent_starts: dict[int, link.Start] = {}
+        self._unsent_cancels: list[int] = []
         self._has_commands = asyncio.Event()
 
     @property
     def requests(self) -> int:
-        """The worker's last report, corrected by what this router has done since."""
-        reported = self.load.running + self.load.waiting - self._abandoned
-        return max(len(self.listeners), reported + len(self._unacknowledged))
+        """What it holds for all routers: its last report, corrected by what we have done since."""
+        return max(len(self.listeners), self._reported_requests + len(self._unacknowledged))
+
+    @property
+    def has_free_slot(self) -> bool:
+        """Whether one more request would run at once, and not wait in its queue."""
+        return self.requests < self.description.max_running
+
+    @property
+    def is_full(self) -> bool:
+        """Whether its queue holds as many requests as it may."""
+        return 0 < self.description.max_requests <= self.requests
 
     @property
     def pending_tokens(self) -> int:
         """Other routers' prompts count in full, since what they will find cached is unknown."""
-        return self._own_uncached + max(0, self.load.pending_tokens - self._own_tokens)
+        of_others = max(0, self.load.pending_tokens - self._prefill_tokens)
+        return self._uncached_prefill_tokens + of_others
+
+    def can_queue(self, tokens: int) -> bool:
+        """Whether a prompt of this length is within its limit on the tokens that wait."""
+        limit = self.description.max_queued_tokens
+        if not limit or not (self.load.waiting or self._unacknowledged):
+            return True
+        return self.load.pending_tokens + sum(self._unacknowledged.values()) + tokens <= limit
 
     def start(self, listener: Listener, start: link.Start, prefill: Prefill) -> int:
-        start.id = attempt = next(self._ids)
-        self.listeners[attempt], self._starts[attempt] = listener, start
-        self._unacknowledged.add(attempt)
+        """Send a job to the worker, and return the id of this attempt."""
+        attempt = next(self._attempt_ids)
+        start.id = attempt
+        self.listeners[attempt] = listener
+        self._unacknowledged[attempt] = prefill.tokens
         self._prefills[attempt] = prefill
-        self._own_tokens += prefill.tokens
-        self._own_uncached += prefill.uncached_tokens
-        self.coming.update(prefill.new_hashes)
+        self._prefill_tokens += prefill.tokens
+        self._uncached_prefill_tokens += prefill.uncached_tokens
+        if prefill.new_hashes:
+            self.coming.update(prefill.new_hashes)
+        self._unsent_starts[attempt] = start
         self._has_commands.set()
         return attempt
 
     def abandon(self, attempt: int, cancel: bool) -> None:
         """Hear no more of an attempt. Without `cancel`, the worker is ending it by itself."""
-        if self._forget(attempt) and self._starts.pop(attempt, None) is None and cancel:
-            self._abandoned += 1
-            self._cancels.append(attempt)
+        was_counted = attempt not in self._unacknowledged
+        was_sent = self._unsent_starts.pop(attempt, None) is None
+        self._forget(attempt)
+        if cancel and was_sent:
+            self._reported_requests -= was_counted
+            self._unsent_cancels.append(attempt)
             self._has_commands.set()
+        # A worker does not answer a cancel, so no message may come to announce the room.
+        asyncio.get_running_loop().call_soon(self._on_news, self)
 
     async def take_commands(self) -> link.RunRequest:
+        """Wait until there is something to send, and return all that fits in one message."""
         await self._has_commands.wait()
-        commands, size = link.RunRequest(cancels=self._cancels), 0
-        self._cancels = []
-        for attempt, start in list(self._starts.items()):
+        commands = link.RunRequest(cancels=self._unsent_cancels)
+        self._unsent_cancels = []
+        size = 0
+        for attempt, start in list(self._unsent_starts.items()):
             size += start.ByteSize()
-            if commands.starts and size > limits.MESSAGE_BYTES // 4:
+            if commands.starts and size > _COMMAND_BYTES:
                 return commands
-            commands.starts.append(self._starts.pop(attempt))
+            commands.starts.append(self._unsent_starts.pop(attempt))
         self._has_commands.clear()
         return commands
 
     def receive(self, message: link.RunResponse) -> None:
-        self.load, self._abandoned = message.load, 0
+        """Take in one of the worker's messages, and pass each event to its listener."""
+        self.heard_at = time.monotonic()
+        self.load = message.load
+        self._reported_requests = self.load.running + self.load.waiting
+        for attempt in message.accepted:
+            self._unacknowledged.pop(attempt, None)
         for change in message.cache_changes:
-            (self.cached.update if change.stored else self.cached.difference_update)(change.hashes)
-        began_draining = message.draining and not self.draining
-        self.draining |= message.draining
+            if change.stored:
+                self.cached.update(change.hashes)
+            else:
+                self.cached.difference_update(change.hashes)
+        if message.draining and not self.is_shutting_down:
+            # First, so that what it refuses in this message is not sent back to it.
+            self.is_shutting_down = True
+            self._on_news(self)
+        self._deliver_events(message)
+        self._on_news(self)
+
+    def lose(self) -> None:
+        """Tell every listener that the link has ended."""
+        for attempt in list(self.listeners):
+            if listener := self._forget(attempt):
+                listener.on_lost()
+
+    def _deliver_events(self, message: link.RunResponse) -> None:
         listeners = self.listeners
         for attempt in message.accepted:
-            self._unacknowledged.discard(attempt)
             if listener := listeners.get(attempt):
                 listener.on_accepted()
         for scheduled in message.scheduled:
@@ -122,41 +221,52 @@ class WorkerView:
         for scored in message.prompt_logprobs:
             if listener := listeners.get(scored.id):
                 listener.on_prompt_logprobs(scored.position, list(scored.logprobs))
-        self._receive_tokens(message.tokens)
+        self._deliver_tokens(message.tokens)
         for ending in message.endings:
             if listener := self._forget(ending.id):
-                failed = ending.HasField("failed")
-                listener.on_ending(
-                    TokenwayError.from_proto(ending.failed) if failed else ending.reason
-                )
-        if began_draining:
-            self._on_change()
+                listener.on_ending(_outcome(ending))
 
-    def lose(self) -> None:
-        for attempt in list(self.listeners):
-            if listener := self._forget(attempt):
-                listener.on_lost()
-
-    def _receive_tokens(self, tokens: link.Tokens) -> None:
-        listeners, prefills, logprobs = self.listeners, self._prefills, dict(tokens.logprobs)
-        columns = zip(tokens.ids[:], tokens.token_ids[:], tokens.positions[:], strict=True)
-        for index, (attempt, token_id, position) in enumerate(columns):
+    def _deliver_tokens(self, tokens: link.Tokens) -> None:
+        listeners = self.listeners
+        prefills = self._prefills
+        logprobs = dict(tokens.logprobs)
+        # A slice copies a packed column in one call, which is faster than iterating over it.
+        rows = zip(tokens.ids[:], tokens.token_ids[:], tokens.positions[:], strict=True)
+        for index, (attempt, token_id, position) in enumerate(rows):
             if attempt in prefills:
                 self._end_prefill(attempt)
             if listener := listeners.get(attempt):
                 listener.on_token(token_id, position, logprobs.get(index))
 
     def _forget(self, attempt: int) -> Listener | None:
-        self._unacknowledged.discard(attempt)
+        self._unacknowledged.pop(attempt, None)
         if attempt in self._prefills:
             self._end_prefill(attempt)
         return self.listeners.pop(attempt, None)
 
     def _end_prefill(self, attempt: int) -> None:
         prefill = self._prefills.pop(attempt)
-        self._own_tokens -= prefill.tokens
-        self._own_uncached -= prefill.uncached_tokens
+        self._prefill_tokens -= prefill.tokens
+        self._uncached_prefill_tokens -= prefill.uncached_tokens
         for block_hash in prefill.new_hashes:
             self.coming[block_hash] -= 1
             if not self.coming[block_hash]:
                 del self.coming[block_hash]
+
+
+def _kind_of(description: link.Description) -> WorkerKind:
+    return WorkerKind(
+        model_names=tuple(description.model_names),
+        weights_digest=description.weights_digest,
+        assets_digest=description.assets_digest,
+        arithmetic=description.fingerprint,
+        max_request_tokens=min(description.max_request_tokens, description.max_model_len),
+        max_logprobs=description.max_logprobs,
+        features=frozenset(description.features),
+    )
+
+
+def _outcome(ending: link.Ending) -> pb.FinishReason | TokenwayError:
+    if ending.HasField("failed"):
+        return TokenwayError.from_proto(ending.failed)
+    return ending.reason or pb.FINISH_REASON_STOP

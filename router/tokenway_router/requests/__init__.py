@@ -1,1 +1,1 @@
-"""A request's life in the router, from its arrival to its last event."""
+"""A request's life in the router: a call submits it, and each of its answers is a generation."""

@@ -2,18 +2,22 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from grpc import StatusCode
 
 from tokenway.errors import TokenwayError
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.service.tracing import TraceContext
 from tokenway_router.access.tenants import Tenant
-from tokenway_router.requests.generation import Generation, Services
-from tokenway_router.settings import TICK_SECONDS, RouterSettings
+from tokenway_router.requests.generation import Generation, State
+from tokenway_router.requests.services import Services
+from tokenway_router.requests.submission import Submission
+from tokenway_router.settings import RouterSettings
 
 CANCELLED = TokenwayError(StatusCode.CANCELLED, "cancelled by the client")
+_NO_TRACE = TraceContext()
 
 
 def new_request_id() -> str:
@@ -24,45 +28,86 @@ class Call:
     """Leaving its `with` block cancels what still runs."""
 
     def __init__(
-        self, services: Services, tenant: Tenant, on_close: Callable[["Call"], None]
+        self,
+        services: Services,
+        settings: RouterSettings,
+        tenant: Tenant,
+        on_close: Callable[["Call"], None],
     ) -> None:
+        self.tenant = tenant
         self.generations: dict[str, Generation] = {}
         """By request id, until their last event has been collected."""
-        self._services, self._tenant, self._on_close = services, tenant, on_close
+        self._services = services
+        self._settings = settings
+        self._on_close = on_close
         self._ready: dict[Generation, None] = {}
+        """Those that have events to take, in order."""
         self._waiter: asyncio.Future[None] | None = None
         self._is_woken = False
+        self._has_backlog = False
+        self._tick_seconds = min(settings.heartbeat_seconds, settings.slow_reader_seconds) / 2
         self._quiet_ticks = 0
+        self._timer = self._next_tick()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
         self.fail_all(CANCELLED)
         self.generations.clear()
         self._ready.clear()
         self._on_close(self)
 
     def submit(
-        self, request: pb.GenerateRequest, timeout: float | None = None, traceparent: str = ""
+        self,
+        request: pb.GenerateRequest,
+        timeout: float | None = None,
+        traceparent: TraceContext | str = _NO_TRACE,
     ) -> Generation:
-        generation = Generation(self._services, request, self._tenant, traceparent, self._notify)
-        self.generations[request.request_id] = generation
-        generation.begin(request, timeout)
-        return generation
+        """Start one answer. Whatever goes wrong with it arrives as its `failed` event."""
+        return self.submit_all([request], 1, traceparent, timeout)[0]
+
+    def submit_all(
+        self,
+        requests: Sequence[pb.GenerateRequest],
+        n: int,
+        trace: TraceContext | str = _NO_TRACE,
+        timeout: float | None = None,
+    ) -> list[Generation]:
+        """Start `n` answers to each request, all on one version of the first one's model.
+
+        Several answers are named by the first request's id and their index.
+        """
+        if isinstance(trace, str):
+            trace = TraceContext(trace)
+        submission = Submission(self._services, self.tenant, requests, n, trace, self._notify)
+        generations = submission.generations
+        for generation in generations:
+            self.generations[generation.request_id] = generation
+        submission.begin(timeout)
+        return generations
 
     async def collect(self) -> pb.GenerateManyResponse:
         """The events that are waiting. None at all means that it is time for a heartbeat."""
-        if not (self._ready or self._is_woken):
+        if self._has_backlog:
+            await asyncio.sleep(0)  # Other calls get their turn between the slices of a large one.
+        elif not (self._ready or self._is_woken):
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        ready, self._ready, self._is_woken, self._quiet_ticks = self._ready, {}, False, 0
+        ready = iter(self._ready)
+        self._ready = {}
+        self._is_woken = self._has_backlog = False
+        self._quiet_ticks = 0
         batch = pb.GenerateManyResponse()
         events = batch.responses
         for generation in ready:
-            generation.take(events)
-            if generation.has_ended:
-                del self.generations[generation.request_id]
+            if generation.take(events):
+                self._has_backlog = True
+                self._ready |= dict.fromkeys([*ready, generation])
+            elif generation.state is State.ENDED:
+                self.generations.pop(generation.request_id, None)
+                self._ready.pop(generation, None)
         return batch
 
     def wake(self) -> None:
@@ -76,19 +121,25 @@ class Call:
         for generation in list(self.generations.values()):
             generation.fail(error)
 
-    def tick(self, settings: RouterSettings) -> None:
-        self._quiet_ticks += 1
-        quiet = self._quiet_ticks * TICK_SECONDS
-        if self._waiter:
-            if quiet >= settings.heartbeat_seconds:
-                self.wake()
-        elif self._ready and quiet > settings.slow_reader_seconds:
-            self._quiet_ticks = 0
-            cause = f"the client has not read for {settings.slow_reader_seconds:g} seconds"
-            for generation in list(self.generations.values()):
-                generation.discard(TokenwayError(StatusCode.DEADLINE_EXCEEDED, cause))
-
     def _notify(self, generation: Generation) -> None:
         self._ready[generation] = None
         if self._waiter:
             self.wake()
+
+    def _next_tick(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
+
+    def _tick(self) -> None:
+        """Quiet is counted in ticks, so a router that was itself frozen blames no reader."""
+        self._timer = self._next_tick()
+        self._quiet_ticks += 1
+        quiet_seconds = self._quiet_ticks * self._tick_seconds
+        slow_seconds = self._settings.slow_reader_seconds
+        if self._waiter:
+            if quiet_seconds >= self._settings.heartbeat_seconds:
+                self.wake()
+        elif self._ready and quiet_seconds > slow_seconds:
+            self._quiet_ticks = 0
+            cause = f"the client has not read for {slow_seconds:g} seconds"
+            for generation in list(self.generations.values()):
+                generation.discard(TokenwayError(StatusCode.DEADLINE_EXCEEDED, cause))

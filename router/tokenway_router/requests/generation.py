@@ -1,56 +1,76 @@
-"""One request's life in the router, whichever API it came by."""
+"""One answer: kept running on some worker through refusals, drains and deaths."""
 
-import asyncio
+import enum
+import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any
+from typing import Concatenate, ParamSpec, Protocol
 
-import structlog
 from grpc import StatusCode
 
 from tokenway.enum_names import finish_reason_name
-from tokenway.errors import (
-    TokenwayError,
-    deadline_passed,
-    invalid,
-    unavailable,
-)
+from tokenway.errors import TokenwayError, unavailable
 from tokenway.v1 import inference_pb2 as pb
-from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
-from tokenway_common.service.tracing import Tracing
-from tokenway_router.access.quotas import Quotas
-from tokenway_router.access.tenants import Tenant
-from tokenway_router.metrics import RouterMetrics
-from tokenway_router.models.catalog import Catalog
-from tokenway_router.models.version import ModelVersion
-from tokenway_router.placement.placement import Placement, Placer
+from tokenway_router.placement.crashes import Crashes
+from tokenway_router.placement.placer import Placer
+from tokenway_router.placement.ticket import Ticket
 from tokenway_router.pool.worker_view import WorkerView
-from tokenway_router.requests.preparation import (
-    Prepared,
-    check_sizes,
-    prepare,
-    read_resume_state,
-)
+from tokenway_router.requests import events
+from tokenway_router.requests.preparation import Prepared
+from tokenway_router.requests.report import Report, unexpected_error
 from tokenway_router.requests.transcript import Events, Transcript
 
-log = structlog.get_logger()
-
-_INLINE_BYTES = 16_384
-"""A request of ids up to this size is prepared faster than a thread could be woken."""
+Arguments = ParamSpec("Arguments")
 
 
-@dataclass(slots=True)
-class Services:
-    catalog: Catalog
-    placer: Placer
-    quotas: Quotas
-    metrics: RouterMetrics
-    tracing: Tracing
-    text_threads: Executor
-    draining: bool = False
+class State(enum.Enum):
+    """A generation goes through these in order. Losing its worker takes it back to WAITING."""
+
+    PREPARING = enum.auto()
+    """Its submission has not started it: it has no version yet, or it is not its turn."""
+    WAITING = enum.auto()
+    """In the router's queue."""
+    SENT = enum.auto()
+    QUEUED = enum.auto()
+    """In its worker's queue."""
+    RUNNING = enum.auto()
+    STREAMING = enum.auto()
+    """Its worker has sent a token."""
+    ENDED = enum.auto()
+
+
+class Owner(Protocol):
+    """What a generation needs from its submission."""
+
+    expires_at: float | None
+
+    def on_output(self) -> None: ...
+
+    def on_ended(self, generation: "Generation", error: TokenwayError | None) -> None: ...
+
+    def change_version(self) -> bool:
+        """Begin again on another version, if this one has left and the call is free to."""
+
+    def last_active_at(self) -> float:
+        """When a worker last held one of the call's answers."""
+
+
+def _fails_alone(
+    method: Callable[Concatenate["Generation", Arguments], None],
+) -> Callable[Concatenate["Generation", Arguments], None]:
+    """An exception ends this request, and not the link, queue or timer that called the method."""
+
+    @functools.wraps(method)
+    def guarded(self: "Generation", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        try:
+            method(self, *args, **kwargs)
+        except TokenwayError as error:
+            self.fail(error)
+        except Exception:
+            self.fail(unexpected_error(self.request_id))
+
+    return guarded
 
 
 class Generation:
@@ -61,209 +81,288 @@ class Generation:
 
     def __init__(
         self,
-        services: Services,
-        request: pb.GenerateRequest,
-        tenant: Tenant,
-        traceparent: str,
+        request_id: str,
+        owner: Owner,
+        placer: Placer,
+        report: Report,
         notify: Callable[["Generation"], None],
     ) -> None:
-        self.request_id = request.request_id
-        self.has_ended = False
-        self._services, self._tenant, self._notify = services, tenant, notify
-        self._span = services.tracing.span("router.generate", traceparent)
-        self._began, self._first_token_at = time.monotonic(), 0.0
-        self._model, self._held_bytes = "", -1
+        self.request_id = request_id
+        self.state = State.PREPARING
+        self.report = report
+        self.worker: WorkerView | None = None
+        self._owner = owner
+        self._placer = placer
+        self._notify = notify
         self._transcript: Transcript | None = None
-        self._placement: Placement | None = None
-        self._preparing: asyncio.Task[None] | None = None
-        self._deadline: asyncio.TimerHandle | None = None
-        self._started: pb.Started | None = None
-        self._has_started = False
+        self._ticket: Ticket | None = None
+        self._attempt = 0
+        self._started: pb.GenerateResponse | None = None
         self._final: pb.GenerateResponse | None = None
-        self._migrations = 0
+        """The last event, until it is taken."""
 
-    def begin(self, request: pb.GenerateRequest, timeout: float | None) -> None:
-        try:
-            if self._services.draining:
-                raise unavailable("the router is shutting down")
-            check_sizes(request)
-            if timeout is not None and timeout <= 0:
-                raise invalid("timeout must be above 0", field="timeout")
-            self._services.quotas.acquire(self._tenant, size := request.ByteSize())
-        except TokenwayError as error:
-            self.fail(error)
+    # What the submission and the call use.
+
+    @_fails_alone
+    def start(self, prepared: Prepared, transcript: Transcript, ticket: Ticket) -> None:
+        self.prepared = prepared
+        self._transcript = transcript
+        self.report.version = prepared.model.id
+        if transcript.finish_reason:  # A resume that lacks nothing but its last event.
+            self._announce_start()
+            self._finish(transcript.finish_reason)
             return
-        self._held_bytes = size
-        if timeout is not None and timeout < limits.TIMEOUT_SECONDS:
-            self._deadline = asyncio.get_running_loop().call_later(
-                timeout, self.fail, deadline_passed()
-            )
-            self._expires_at = self._began + timeout
-        self._preparing = asyncio.create_task(self._prepare(request))
+        self._ticket = ticket
+        self.place()
 
-    def take(self, into: Events) -> None:
-        if self._started is not None:
-            into.add(request_id=self.request_id, started=self._started)
-            self._started = None
-        if self._transcript:
-            self._transcript.take(into, self.request_id)
-        if self._final is not None:
-            into.append(self._final)
-            self._final = None
+    @_fails_alone
+    def place(self) -> None:
+        """Send the job to a worker, or wait in the queue, which calls this again."""
+        ticket = self._ticket
+        assert ticket
+        self.state = State.WAITING
+        if self._owner.change_version():
+            return
+        if ticket.waiting_since is not None:
+            # A choice that waits behind others of its own call is not stuck.
+            ticket.waiting_since = max(ticket.waiting_since, self._owner.last_active_at())
+        if workers := self._placer.place(ticket):
+            self._send(ticket, workers)
+
+    def bind(self) -> None:
+        """Its call has begun to answer, which lets it use the draining workers of its version."""
+        if self._ticket:
+            self._ticket.is_bound = True
+        if self.state is State.WAITING:
+            self.place()
+
+    def withdraw(self) -> None:
+        """Go back to the beginning, to be started on another version."""
+        self._leave()
+        self.state = State.PREPARING
+        self._transcript = None
+        self._started = None
 
     def fail(self, error: TokenwayError) -> None:
-        if not self.has_ended:
-            self._final = pb.GenerateResponse(request_id=self.request_id, failed=error.to_proto())
-            self._end(error.code.name.lower(), error)
+        if self.state is not State.ENDED:
+            self._final = events.failed(self.request_id, error)
+            self._end(error)
 
     def discard(self, error: TokenwayError) -> None:
         """Fail, and drop what the client has not taken, even a finished answer."""
         self.fail(error)
         if self._transcript and self._transcript.drop_untaken():
-            self._final = pb.GenerateResponse(request_id=self.request_id, failed=error.to_proto())
+            self._final = events.failed(self.request_id, error)
 
-    def new_start(self) -> link.Start:
-        start = link.Start(request_id=self.request_id, traceparent=self._span.traceparent)
-        if self._deadline:
-            start.timeout_seconds = self._expires_at - time.monotonic()
-        return start
+    def take(self, into: Events) -> bool:
+        """Add the events that wait for the client. Returns whether some had to be left."""
+        if self._started is not None:
+            into.append(self._started)
+            self._started = None
+        try:
+            if self._transcript and self._transcript.take(into, self.request_id):
+                return True
+        except Exception:
+            error = unexpected_error(self.request_id)
+            self.fail(error)
+            self._final = events.failed(self.request_id, error)
+        if self._final is not None:
+            into.append(self._final)
+            self._final = None
+        return False
 
-    def on_accepted(self, worker: WorkerView) -> None:
-        assert self._transcript
+    # What the worker's link calls.
+
+    @_fails_alone
+    def on_accepted(self) -> None:
+        worker = self.worker
+        assert worker and self._ticket and self._transcript
+        if self.state is State.SENT:
+            has_slot = worker.requests <= worker.description.max_running
+            self.state = State.RUNNING if has_slot else State.QUEUED
+        self.report.workers.append(worker.address)
+        is_first = not self._ticket.was_accepted
+        self._ticket.on_accepted()
         state = self.prepared.state
-        before = (state.fingerprint, state.reproducible)
-        if not self._transcript.token_ids and not self._has_started:
-            state.fingerprint, state.reproducible = worker.fingerprint, True
-        if worker.fingerprint != state.fingerprint or not worker.description.batch_invariant:
-            state.reproducible = False
-        if not self._has_started:
+        if is_first and not self._transcript.token_ids:
+            state.fingerprint = worker.kind.arithmetic
+            state.reproducible = True
+        self._ticket.arithmetic = state.fingerprint
+        is_exact = (
+            worker.description.batch_invariant and worker.kind.arithmetic == state.fingerprint
+        )
+        was_reproducible = state.reproducible
+        state.reproducible &= is_exact
+        if is_first:
             self._announce_start()
-        elif before != (state.fingerprint, state.reproducible):
+        elif was_reproducible and not is_exact:
             self._transcript.announce_state(state.SerializeToString())
 
-    def on_progress(self) -> None:
+    def on_scheduled(self, cached_tokens: int) -> None:
+        self.state = State.RUNNING
+        self.report.on_scheduled(cached_tokens)
+
+    @_fails_alone
+    def on_prompt_logprobs(self, position: int, entries: list[pb.TokenLogprobs]) -> None:
+        assert self._transcript
+        self._transcript.add_prompt_logprobs(position, entries)
+        self._on_output()
+        self._notify(self)
+
+    def on_token(self, token_id: int, position: int, logprobs: pb.TokenLogprobs | None) -> None:
+        """This runs for every token, so it catches its own errors and spares a call."""
         transcript = self._transcript
-        assert transcript
-        if not self._first_token_at:
-            self._first_token_at = time.monotonic()
-        if transcript.finish_reason:
-            self._finish(transcript, transcript.finish_reason)
-        else:
-            self._notify(self)
-
-    def on_migration(self, cause: str) -> None:
-        self._migrations += 1
-        self._services.metrics.migrations.labels(self._model, cause).inc()
-        log.info("request moved", request_id=self.request_id, cause=cause, **self._span.log_fields)
-
-    async def _prepare(self, request: pb.GenerateRequest) -> None:
-        services = self._services
         try:
-            state = read_resume_state(request)
-            asked = state.model if state else request.model
-            self._model = await services.catalog.name_for(asked, is_resume=state is not None)
-            services.catalog.ongoing[self._model] += 1
-            model = await services.catalog.served(
-                self._model, state.weights_digest if state else ""
-            )
-            arguments = (request, model, self._tenant, state)
-            if request.HasField("token_ids") and self._held_bytes <= _INLINE_BYTES:
-                self.prepared, transcript = _prepare_and_replay(*arguments)
-            else:
-                self.prepared, transcript = await asyncio.get_running_loop().run_in_executor(
-                    services.text_threads, _prepare_and_replay, *arguments
-                )
-            self._preparing, self._transcript = None, transcript
+            assert transcript
+            if position != len(transcript.token_ids):
+                cause = f"a worker sent token {position} where {len(transcript.token_ids)} was due"
+                raise TokenwayError(StatusCode.INTERNAL, cause)
+            transcript.add(token_id, logprobs)
+            if self.state is not State.STREAMING:
+                self._begin_streaming()
             if transcript.finish_reason:
-                self._announce_start()
-                self._finish(transcript, transcript.finish_reason)
+                self._finish(transcript.finish_reason)
             else:
-                self._placement = Placement(services.placer, self.prepared, transcript, self)
-                self._placement.place()
+                self._notify(self)
         except TokenwayError as error:
-            self._preparing = None
             self.fail(error)
         except Exception:
-            self._preparing = None
-            log.exception("request failed in the router", request_id=self.request_id)
-            self.fail(
-                TokenwayError(StatusCode.INTERNAL, "the router failed; its log has the cause")
+            self.fail(unexpected_error(self.request_id))
+
+    @_fails_alone
+    def on_ending(self, outcome: pb.FinishReason | TokenwayError) -> None:
+        worker = self.worker
+        self.worker = None
+        ticket = self._ticket
+        transcript = self._transcript
+        assert worker and ticket and transcript
+        if isinstance(outcome, TokenwayError):
+            if not outcome.retryable or not (self.state is State.SENT or ticket.is_owed):
+                raise outcome
+            self._placer.note_refusal(ticket, worker, outcome)
+            ticket.continue_from(transcript.token_ids)
+            self.place()
+        elif outcome == pb.FINISH_REASON_LENGTH and self._has_outgrown(worker):
+            self._migrate("context")
+        else:
+            transcript.end(outcome)
+            self._on_output()
+            self._finish(transcript.finish_reason or outcome)
+
+    @_fails_alone
+    def on_lost(self) -> None:
+        worker = self.worker
+        self.worker = None
+        assert worker and self._ticket
+        if worker.is_shutting_down:
+            self._migrate("drain")
+            return
+        self._ticket.crashes = self._ticket.crashes or Crashes()
+        was_running = self.state in (State.RUNNING, State.STREAMING)
+        self._ticket.crashes.record(worker, was_running)
+        self._migrate("loss")
+
+    @_fails_alone
+    def offer_move(self, to: WorkerView) -> None:
+        """Leave a draining worker only for one that will give the same tokens."""
+        assert self.worker and self._ticket and self._transcript
+        token_ids = self._transcript.token_ids
+        if token_ids and not self.worker.description.batch_invariant:
+            return
+        self._ticket.continue_from(token_ids)
+        if self._placer.can_move(self._ticket, to):
+            self.worker.abandon(self._attempt, cancel=True)
+            self.worker = None
+            self._migrate("drain")
+
+    def _send(self, ticket: Ticket, workers: list[WorkerView]) -> None:
+        worker, prefill = self._placer.routing.choose(workers, ticket.job)
+        trace = self.report.span.context
+        start = link.Start(
+            job=ticket.job,
+            request_id=self.request_id,
+            traceparent=trace.traceparent,
+            tracestate=trace.tracestate,
+            continues_call=ticket.is_bound,
+        )
+        room = worker.kind.max_request_tokens - len(ticket.job.prompt_ids)
+        start.job.max_tokens = min(ticket.job.max_tokens, room)
+        if self._owner.expires_at is not None:
+            start.timeout_seconds = self._owner.expires_at - time.monotonic()
+        self.state = State.SENT
+        self.worker = worker
+        self._attempt = worker.start(self, start, prefill)
+
+    def _migrate(self, cause: str) -> None:
+        ticket = self._ticket
+        assert ticket and self._transcript
+        ticket.continue_from(self._transcript.token_ids)
+        if not ticket.needs.features.issubset(ticket.version.limits.features):
+            raise unavailable(
+                "the worker was lost, and its engine cannot continue a constrained answer"
             )
+        if self.state is not State.SENT:
+            ticket.is_owed = True
+            self.report.on_migration(cause)
+        self.place()
+
+    def _has_outgrown(self, worker: WorkerView) -> bool:
+        """Whether it has filled this worker's context, and a larger one could go on."""
+        ticket = self._ticket
+        assert ticket and self._transcript
+        token_ids = self._transcript.token_ids
+        is_cut = len(ticket.job.prompt_ids) + len(token_ids) >= worker.kind.max_request_tokens
+        if not (is_cut and token_ids):
+            return False
+        ticket.continue_from(token_ids)
+        return bool(self._placer.candidates(ticket))
 
     def _announce_start(self) -> None:
-        state, self._has_started = self.prepared.state, True
-        self._started = pb.Started(
-            model=self._model,
-            seed=state.sampling.seed,
-            fingerprint=state.fingerprint,
-            resume_state=state.SerializeToString(),
-        )
+        self._started = events.started(self.request_id, self.prepared)
         self._notify(self)
 
-    def _finish(self, transcript: Transcript, reason: pb.FinishReason) -> None:
-        usage = pb.Usage(
-            prompt_tokens=len(self.prepared.job.prompt_ids),
-            completion_tokens=len(transcript.token_ids),
-            cached_tokens=self._placement.cached_tokens if self._placement else 0,
-        )
-        finished = pb.Finished(
-            reason=reason,
-            usage=usage,
-            migration_count=self._migrations,
-            reproducible=self.prepared.state.reproducible,
-        )
-        self._final = pb.GenerateResponse(request_id=self.request_id, finished=finished)
-        self._end(finish_reason_name(reason), None)
+    def _begin_streaming(self) -> None:
+        assert self._ticket
+        self.state = State.STREAMING
+        self._ticket.crashes = None
+        self._on_output()
 
-    def _end(self, outcome: str, error: TokenwayError | None) -> None:
-        self.has_ended = True
-        services, placement, ended = self._services, self._placement, time.monotonic()
-        for pending in (self._preparing, self._deadline):
-            if pending:
-                pending.cancel()
-        self._preparing = self._deadline = self._placement = None
-        if self._held_bytes >= 0:
-            services.quotas.release(self._tenant, self._held_bytes)
-        if self._model:
-            services.catalog.ongoing[self._model] -= 1
-        counts = {}
-        if placement and self._transcript and self._first_token_at:
+    def _on_output(self) -> None:
+        self.report.on_output()
+        self._owner.on_output()
+
+    def _finish(self, reason: pb.FinishReason) -> None:
+        assert self._transcript
+        if self.state is State.ENDED:  # Another choice of its call has just failed.
+            return
+        self._final = events.finished(self.request_id, self.prepared, self._transcript, self.report)
+        self._end(finish_reason_name(reason))
+
+    def _end(self, outcome: str | TokenwayError) -> None:
+        self.state = State.ENDED
+        self._leave()
+        self._notify(self)
+        prompt_tokens = generated_tokens = 0
+        if self._transcript:
             job = self.prepared.job
-            counts = {
-                "prompt_tokens": len(job.prompt_ids),
-                "cached_tokens": placement.cached_tokens or 0,
-                "generated_tokens": len(self._transcript.token_ids) - len(job.generated_ids),
-            }
-            times = (self._began, self._first_token_at, ended)
-            services.metrics.record_answer(self._model, times, **counts)
-        services.metrics.record_outcome(self._model, outcome, error)
-        facts: dict[str, Any] = {
-            "request_id": self.request_id,
-            "model": self._model,
-            "outcome": outcome,
-            **counts,
-        }
-        # Only the code of an error: its message may quote the request.
-        is_fault = error is not None and error.code is not StatusCode.CANCELLED
-        self._span.end(outcome if is_fault else "", migrations=self._migrations, **facts)
-        tenant = {"tenant": self._tenant.name} if self._tenant.name else {}
-        seconds = round(ended - self._began, 3)
-        log.info("request ended", **facts, seconds=seconds, **tenant, **self._span.log_fields)
-        self._notify(self)
-        if placement:
-            placement.close()
+            prompt_tokens = len(job.prompt_ids)
+            generated_tokens = len(self._transcript.token_ids) - len(job.generated_ids)
+        self.report.end(outcome, prompt_tokens, generated_tokens)
+        self._owner.on_ended(self, outcome if isinstance(outcome, TokenwayError) else None)
 
+    def _leave(self) -> None:
+        """Leave the queue or the worker."""
+        if self._ticket:
+            self._placer.queue.remove(self._ticket.wake)
+            self._ticket = None
+        if self.worker:
+            self.worker.abandon(self._attempt, cancel=not self._worker_ends_it())
+            self.worker = None
 
-def _prepare_and_replay(
-    request: pb.GenerateRequest, model: ModelVersion, tenant: Tenant, state: link.ResumeState | None
-) -> tuple[Prepared, Transcript]:
-    prepared = prepare(request, model, tenant, state)
-    transcript = Transcript(prepared)
-    for token_id in request.resume.token_ids:
-        if transcript.finish_reason:
-            raise invalid(
-                "resume.token_ids go on past the end of the answer", field="resume.token_ids"
-            )
-        transcript.add(token_id)
-    transcript.drop_untaken()  # The client has all this.
-    return prepared, transcript
+    def _worker_ends_it(self) -> bool:
+        assert self._transcript
+        token_ids = self._transcript.token_ids
+        job = self.prepared.job
+        if not token_ids:
+            return False
+        return len(token_ids) >= job.max_tokens or token_ids[-1] in job.stop_token_ids

@@ -154,8 +154,8 @@ async def test_the_client_resumes_by_itself_and_repeats_nothing(fleet, tiny):
 
 async def interrupted(fleet, *others, first=None, router=None, **options):
     """An answer that is held at its third token on one worker, with `others` standing by."""
-    worker = await fleet.worker(first or Scripted(hold_at=2))
     standby = [await fleet.worker(engine) for engine in others]
+    worker = await fleet.worker(first or Scripted(hold_at=2))  # The last, so it is the newest.
     server = await fleet.router(worker, *standby, **{"worker_wait_seconds": 0.3} | (router or {}))
     for view in server.router.pool.workers.values():
         view.last_chosen = int(view.boot_id != worker.dispatcher.description.boot_id)

@@ -3,19 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 
-from tokenway.errors import (
-    TokenwayError,
-    invalid,
-    printable,
-    quoted,
-    unavailable,
-)
+from tokenway.errors import TokenwayError, invalid, printable, quoted, unavailable
 from tokenway.v1 import fleet_pb2, fleet_pb2_grpc, inference_pb2_grpc
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.service.tracing import TraceContext
+from tokenway_router.access.tenants import Tenant
 from tokenway_router.api.grpc.context import Context, abort, metadata
 from tokenway_router.requests.call import CANCELLED, Call, new_request_id
 from tokenway_router.router import Router
@@ -33,56 +29,75 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self._router = router
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        router = self._router
         headers = metadata(context)
         request_id = request.request_id or headers.get("x-request-id") or new_request_id()
         request.request_id = printable(request_id)
-        tenant = self._router.authenticate(headers.get("authorization", ""))
-        with self._router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
-            call.submit(request, _time_left(context), headers.get("traceparent", ""))
+        tenant = await self._authenticate(context, headers)
+        if not request.HasField("resume"):
+            try:
+                router.check_room(tenant)
+            except TokenwayError as error:
+                await _refuse(router, context, tenant, error, request.request_id)
+        # grpc.aio raises InternalError for a write to a client that has left.
+        with router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
+            call.submit(request, _time_left(context), router.tracing.read_headers(headers))
             while call.generations:
-                for event in (await call.collect()).responses or [_heartbeat(request.request_id)]:
+                events = (await call.collect()).responses
+                for event in events or [_heartbeat(request.request_id)]:
                     if event.HasField("failed"):
                         await abort(context, TokenwayError.from_proto(event.failed), request_id)
                     await context.write(event)
 
     async def GenerateMany(self, _commands: object, context: Context) -> None:
+        router = self._router
         headers = metadata(context)
-        tenant = self._router.authenticate(headers.get("authorization", ""))
-        with self._router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
-            reader = _CommandReader(call, context, headers.get("traceparent", ""))
+        tenant = await self._authenticate(context, headers)
+        with router.open_call(tenant) as call, contextlib.suppress(grpc.aio.InternalError):
+            reader = _CommandReader(router, call, context, headers)
             try:
-                while call.generations or not reader.has_ended:
-                    collected = await call.collect()
-                    if reader.error:
-                        await abort(context, reader.error)
-                    if not (collected.responses or reader.has_ended):
-                        collected.responses.append(_heartbeat(""))
-                    for batch in _within_limit(collected):
-                        await context.write(batch)
-                    reader.has_room.set()
-                    if self._router.draining and not (call.generations or reader.has_ended):
-                        await abort(context, unavailable("the router is shutting down"))
+                await self._write_events(call, reader, context)
             finally:
                 reader.stop()
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        tenant = self._router.authenticate(metadata(context).get("authorization", ""))
+        tenant = await self._authenticate(context, metadata(context))
         try:
             return await self._router.tokenize(request, tenant)
         except TokenwayError as error:
-            await abort(context, error)
+            await _refuse(self._router, context, tenant, error)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
-        tenant = self._router.authenticate(metadata(context).get("authorization", ""))
+        tenant = await self._authenticate(context, metadata(context))
         try:
             return await self._router.detokenize(request, tenant)
         except TokenwayError as error:
-            await abort(context, error)
+            await _refuse(self._router, context, tenant, error)
 
     async def ListModels(self, _request: object, _context: Context) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=self._router.catalog.list_models())
+
+    async def _authenticate(self, context: Context, headers: dict[str, str]) -> Tenant:
+        """`KeyCheck` has passed this key, but a reload may have revoked it since."""
+        try:
+            return self._router.authenticate(headers.get("authorization", ""))
+        except TokenwayError as error:
+            await _refuse(self._router, context, None, error)
+
+    async def _write_events(self, call: Call, reader: "_CommandReader", context: Context) -> None:
+        while call.generations or not reader.has_ended:
+            if self._router.draining and not call.generations:
+                await abort(context, unavailable("the router is shutting down"))
+            collected = await call.collect()
+            if reader.error:
+                await _refuse(self._router, context, call.tenant, reader.error)
+            if not (collected.responses or reader.has_ended):
+                collected.responses.append(_heartbeat(""))
+            for batch in _within_limit(collected):
+                await context.write(batch)
+            reader.has_room.set()
 
 
 class FleetService(fleet_pb2_grpc.FleetServiceServicer):
@@ -104,29 +119,40 @@ class KeyCheck(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
     ) -> Any:
-        if not details.method.startswith("/grpc.health.v1.Health/"):
-            try:
-                self._router.authenticate(
-                    dict(details.invocation_metadata).get("authorization", "")
-                )
-            except TokenwayError as error:
-                refusal = error
-
-                async def refuse(_requests: object, context: Context) -> None:
-                    await abort(context, refusal)
-
-                return grpc.stream_stream_rpc_method_handler(refuse)
+        if details.method.startswith("/grpc.health.v1.Health/"):
+            return await continuation(details)
+        headers = dict(details.invocation_metadata)
+        try:
+            self._router.authenticate(headers.get("authorization", ""))
+        except TokenwayError as error:
+            return self._refusing_handler(error, headers.get("x-request-id", "-"))
         return await continuation(details)
+
+    def _refusing_handler(self, error: TokenwayError, request_id: str) -> object:
+        async def refuse(_requests: object, context: Context) -> None:
+            await _refuse(self._router, context, None, error, request_id)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class _CommandReader:
-    """Its pending read is left to end with the call: grpc.aio leaks one that is cancelled."""
+    """Obeys the commands of a `GenerateMany` call.
 
-    def __init__(self, call: Call, context: Context, traceparent: str) -> None:
+    Its pending read is left to end with the call, since grpc.aio leaks one that is cancelled.
+    """
+
+    def __init__(
+        self, router: Router, call: Call, context: Context, headers: dict[str, str]
+    ) -> None:
         self.has_ended = False
         self.error: TokenwayError | None = None
         self.has_room = asyncio.Event()
-        self._call, self._context, self._traceparent = call, context, traceparent
+        self._router = router
+        self._call = call
+        self._context = context
+        self._authorization = headers.get("authorization", "")
+        self._authenticated_by = router.settings.tenants
+        self._trace = router.tracing.read_headers(headers)
         self._task = asyncio.create_task(self._read())
 
     def stop(self) -> None:
@@ -151,26 +177,49 @@ class _CommandReader:
         self._call.wake()
 
     def _obey(self, command: pb.GenerateManyRequest) -> None:
-        running, request = self._call.generations, command.generate
+        running = self._call.generations
         if command.HasField("cancel"):
             if generation := running.get(command.cancel.request_id):
                 generation.fail(CANCELLED)
             return
+        request = command.generate
         if not request.request_id:
             raise invalid("each command must be a cancel, or a generate with a request_id")
         if request.request_id in running:
             raise invalid(
                 f"request_id {quoted(request.request_id)} is already running", field="request_id"
             )
+        self._authenticate_again()
         timeout = _time_left(self._context)
         if command.HasField("timeout"):
             timeout = command.timeout.seconds + command.timeout.nanos / 1e9
-        self._call.submit(request, timeout, command.traceparent or self._traceparent)
+        trace = TraceContext(command.traceparent) if command.traceparent else self._trace
+        self._call.submit(request, timeout, trace)
+
+    def _authenticate_again(self) -> None:
+        """A call can outlast its key."""
+        if self._router.settings.tenants is not self._authenticated_by:
+            self._call.tenant = self._router.authenticate(self._authorization)
+            self._authenticated_by = self._router.settings.tenants
+
+
+async def _refuse(
+    router: Router,
+    context: Context,
+    tenant: Tenant | None,
+    error: TokenwayError,
+    request_id: str = "-",
+) -> NoReturn:
+    """End a call with an error that no generation has reported."""
+    router.record_refusal(tenant, error, request_id)
+    await abort(context, error, request_id)
 
 
 def _time_left(context: Context) -> float | None:
     left: float | None = context.time_remaining()
-    return None if left is None else max(left, 1e-6)
+    if left is None:
+        return None
+    return max(left, 1e-6)
 
 
 def _heartbeat(request_id: str) -> pb.GenerateResponse:

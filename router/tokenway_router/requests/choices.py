@@ -1,0 +1,22 @@
+"""The several answers that one prompt gets when a call sets `n`."""
+
+import dataclasses
+import hashlib
+
+from tokenway_common.link import worker_pb2 as link
+from tokenway_router.requests.preparation import Prepared
+
+
+def prepare_choice(first: Prepared, choice: int) -> Prepared:
+    """The first choice keeps the request's seed, so it equals the answer without `n`."""
+    if choice == 0:
+        return first
+    job = link.Job()
+    job.CopyFrom(first.job)
+    digest = hashlib.sha256(f"{job.sampling.seed} {choice}".encode()).digest()
+    # 53 bits, which a JSON number holds exactly.
+    job.sampling.seed = int.from_bytes(digest[:8], "little") >> 11
+    state = link.ResumeState()
+    state.CopyFrom(first.state)
+    state.sampling.seed = job.sampling.seed
+    return dataclasses.replace(first, job=job, state=state)

@@ -1,0 +1,48 @@
+"""Making sure that a resume repeats the request whose answer it continues."""
+
+import hashlib
+
+from tokenway.errors import TokenwayError, invalid
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.link import worker_pb2 as link
+from tokenway_router.models.catalog import Catalog
+
+
+def settings_digest(request: pb.GenerateRequest) -> bytes:
+    """Covers what decides an answer, but for the prompt and the seed, which the state holds."""
+    sampling = pb.Sampling()
+    sampling.CopyFrom(request.sampling)
+    sampling.ClearField("seed")
+    sampling.ClearField("logit_bias")  # Protobuf does not fix the order of a map.
+    parts = (sampling, request.stopping, request.constraint, request.chat.tool_choice)
+    content = [part.SerializeToString() for part in parts]
+    biases = sorted(request.sampling.logit_bias.items())
+    return hashlib.sha256(repr((content, biases)).encode()).digest()[:8]
+
+
+def version_to_resume(asked: str, state: link.ResumeState, catalog: Catalog) -> str:
+    """The version that the state or the request names. Raises if they name different ones."""
+    if not asked:
+        return state.version
+    named = catalog.parse(asked)
+    resumed = catalog.parse(state.model)
+    if named is None or resumed is None or named.name != resumed.name:
+        raise _differs("another model", field="model")
+    if named.version and state.version and named.version != state.version:
+        raise _differs("another version", field="model")
+    return state.version or named.version
+
+
+def check_same_settings(request: pb.GenerateRequest, state: link.ResumeState) -> None:
+    """The states of earlier releases have no digest, so only some changes show in them."""
+    if request.stopping.HasField("max_tokens") and request.stopping.max_tokens != state.max_tokens:
+        raise _differs("another max_tokens", field="max_tokens")
+    if request.sampling.HasField("seed") and request.sampling.seed != state.sampling.seed:
+        raise _differs("another seed", field="seed")
+    if state.request_digest and state.request_digest != settings_digest(request):
+        raise _differs("other sampling, stops or constraints", field="resume.state")
+
+
+def _differs(what: str, field: str) -> TokenwayError:
+    message = f"resume.state belongs to a request with {what}; send the same request again"
+    return invalid(message, field=field)

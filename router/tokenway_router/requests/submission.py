@@ -1,0 +1,314 @@
+"""The prompts that a client submits together: admitted once, and prepared for one version."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tokenway.errors import TokenwayError, deadline_passed, invalid, unavailable, unsupported
+from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.link import limits
+from tokenway_common.link import worker_pb2 as link
+from tokenway_common.service.tracing import TraceContext
+from tokenway_router.access.tenants import Tenant
+from tokenway_router.models.catalog import Selector
+from tokenway_router.models.version import ModelVersion
+from tokenway_router.placement.needs import can_run, needs_of
+from tokenway_router.placement.ticket import Ticket
+from tokenway_router.requests import resuming
+from tokenway_router.requests.choices import prepare_choice
+from tokenway_router.requests.generation import Generation
+from tokenway_router.requests.preparation import (
+    Prepared,
+    check_sizes,
+    prepare,
+    read_resume_state,
+    work_size,
+)
+from tokenway_router.requests.report import Report, unexpected_error
+from tokenway_router.requests.services import Services
+from tokenway_router.requests.transcript import Transcript
+
+_INLINE_BYTES = 16_384
+"""A request of ids up to this size is prepared faster than a thread could be woken."""
+
+
+class _Prompt(NamedTuple):
+    prepared: Prepared
+    transcript: Transcript
+    """That of the first choice, with what a resume has received replayed."""
+    is_open_ended: bool
+
+
+class Submission:
+    """Makes `n` generations for each request. They take turns at the places that the quota gives.
+
+    If one of them fails, so do the others.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        tenant: Tenant,
+        requests: Sequence[pb.GenerateRequest],
+        n: int,
+        trace: TraceContext,
+        notify: Callable[[Generation], None],
+    ) -> None:
+        self.expires_at: float | None = None
+        self.generations: list[Generation] = []
+        self._services = services
+        self._tenant = tenant
+        self._requests = requests
+        self._n = n
+        for request_id in _request_ids(requests[0].request_id, len(requests) * n):
+            span = services.tracing.span("router.generate", trace)
+            report = Report(request_id, tenant.name, span, services.metrics)
+            self.generations.append(Generation(request_id, self, services.placer, report, notify))
+        self._unended = len(self.generations)
+        self._model = ""
+        self._is_bound = requests[0].HasField("resume")
+        self._prompts: list[_Prompt] = []
+        self._turns: deque[int] = deque()
+        """The indexes of the generations that are prepared and not started."""
+        self._under_way: set[Generation] = set()
+        self._places: list[int] = []
+        """The bytes that each of its places in the quota holds."""
+        self._arithmetic = ""
+        self._last_ending_at = 0.0
+        self._has_failed = False
+        self._preparing: asyncio.Task[None] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def begin(self, timeout: float | None) -> None:
+        try:
+            self._admit(timeout)
+        except TokenwayError as error:
+            self._fail(error)
+            return
+        if timeout is not None and timeout < limits.TIMEOUT_SECONDS:
+            self.expires_at = time.monotonic() + timeout
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(timeout, self._fail, deadline_passed())
+        self._preparing = asyncio.create_task(self._prepare_and_start(is_new=True))
+
+    # What its generations call.
+
+    def on_output(self) -> None:
+        if not self._is_bound:
+            self._is_bound = True
+            self._requests = ()
+            for generation in list(self._under_way):
+                generation.bind()
+
+    def change_version(self) -> bool:
+        if self._is_bound:
+            return False
+        served = self._services.catalog.versions(self._model)
+        current = self._prompts[0].prepared.model
+        if not served or any(version.id == current.id for version in served):
+            return False
+        self._turns.clear()
+        for generation in self._under_way:
+            generation.withdraw()
+        self._under_way.clear()
+        self._arithmetic = ""
+        self._preparing = asyncio.create_task(self._prepare_and_start(is_new=False))
+        return True
+
+    def last_active_at(self) -> float:
+        if any(generation.worker for generation in self._under_way):
+            return time.monotonic()
+        return self._last_ending_at
+
+    def on_ended(self, generation: Generation, error: TokenwayError | None) -> None:
+        self._unended -= 1
+        self._under_way.discard(generation)
+        if self._model:
+            self._services.catalog.ongoing[self._model] -= 1
+        if not self._unended:
+            self._close()
+        elif error:
+            self._fail(error)
+        else:
+            self._last_ending_at = time.monotonic()
+            self._take_turns(has_waited=False)
+            self._keep_places(len(self._under_way))
+
+    def _admit(self, timeout: float | None) -> None:
+        if self._services.draining:
+            raise unavailable("the router is shutting down")
+        for request in self._requests:
+            check_sizes(request)
+        if timeout is not None and timeout <= 0:
+            raise invalid("timeout must be above 0", field="timeout")
+        self._take_place(sum(request.ByteSize() for request in self._requests))
+
+    async def _prepare_and_start(self, is_new: bool) -> None:
+        services = self._services
+        try:
+            state = read_resume_state(self._requests[0])
+            selector = await self._select_model(state)
+            may_be_refused = is_new and state is None
+            if may_be_refused:
+                self._check_room()
+            has_waited = not (is_new and services.catalog.versions(selector.name))
+            versions = await services.lookup.versions(selector, may_be_refused)
+            self._prompts = await self._prepare_for_one_of(versions, state)
+            self._preparing = None
+            self._turns.extend(range(len(self.generations)))
+            self._take_turns(has_waited)
+        except TokenwayError as error:
+            self._fail(error)
+        except Exception:
+            self._fail(unexpected_error(self.generations[0].request_id))
+
+    def _check_room(self) -> None:
+        """Refusing from known load spares tokenizing, and asking a worker."""
+        if refusal := self._services.placer.sure_refusal(self._model, self._tenant.name):
+            raise refusal
+
+    async def _select_model(self, state: link.ResumeState | None) -> Selector:
+        services = self._services
+        request = self._requests[0]
+        if state is None:
+            selector = await services.lookup.model(request.model)
+        else:
+            resuming.check_same_settings(request, state)
+            named = await services.lookup.model(state.model, is_resume=True)
+            version = resuming.version_to_resume(request.model, state, services.catalog)
+            selector = Selector(named.name, version, state.weights_digest)
+        if not self._model:
+            self._model = selector.name
+            services.catalog.ongoing[self._model] += self._unended
+            for generation in self.generations:
+                generation.report.model = self._model
+        return selector
+
+    async def _prepare_for_one_of(
+        self, versions: list[ModelVersion], state: link.ResumeState | None
+    ) -> list[_Prompt]:
+        """Prepare for the version that has room, or for another if that one cannot run the call."""
+        prepared: dict[str, list[_Prompt]] = {}
+        errors: list[TokenwayError] = []
+        while versions:
+            # Other calls may fill a version while this one is prepared, so look again after that.
+            version = self._services.placer.choose_version(versions)
+            if version.id in prepared:
+                return prepared[version.id]
+            try:
+                prepared[version.id] = await self._prepare_for(version, state)
+            except TokenwayError as error:
+                errors.append(error)
+                versions = [each for each in versions if each is not version]
+        raise errors[0]
+
+    async def _prepare_for(
+        self, version: ModelVersion, state: link.ResumeState | None
+    ) -> list[_Prompt]:
+        requests = self._requests
+        tenant = self._tenant
+        size = sum(map(work_size, requests))
+        if size <= _INLINE_BYTES and all(each.HasField("token_ids") for each in requests):
+            prompts = _prepare_prompts(requests, version, tenant, state)
+        else:
+            prompts = await self._services.text_executor.run(
+                size, _prepare_prompts, requests, version, tenant, state, tenant=tenant.name
+            )
+        if len(version.kinds) > 1:
+            for prompt in prompts:
+                _check_one_worker_can_run(prompt)
+        return prompts
+
+    def _take_turns(self, has_waited: bool) -> None:
+        while self._turns and self._find_place():
+            index = self._turns.popleft()
+            prompt_index, choice = divmod(index, self._n)
+            prompt = self._prompts[prompt_index]
+            prepared = prepare_choice(prompt.prepared, choice)
+            transcript = Transcript(prepared) if choice else prompt.transcript
+            generation = self.generations[index]
+            ticket = Ticket(generation.place, prepared.model, prepared.job, prompt.is_open_ended)
+            ticket.is_bound = self._is_bound
+            # The first choice speaks for the call: if it is admitted, the others wait for room.
+            ticket.is_owed = self._is_bound or index > 0
+            # A reply has one fingerprint, so its choices prefer the arithmetic of the first.
+            ticket.arithmetic = self._arithmetic or prepared.state.fingerprint
+            if has_waited:
+                ticket.waiting_since = time.monotonic()
+            self._under_way.add(generation)
+            generation.start(prepared, transcript, ticket)
+            if generation.worker and not self._arithmetic:
+                self._arithmetic = generation.worker.kind.arithmetic
+
+    def _find_place(self) -> bool:
+        """Whether one more generation may start. Takes another place if the quota has one."""
+        if len(self._under_way) < len(self._places):
+            return True
+        size = self._prompts[self._turns[0] // self._n].prepared.job.ByteSize()
+        if not self._services.quotas.has_place(self._tenant, size):
+            return False
+        self._take_place(size)
+        return True
+
+    def _take_place(self, size: int) -> None:
+        self._services.quotas.acquire(self._tenant, size)
+        self._places.append(size)
+
+    def _keep_places(self, count: int) -> None:
+        while len(self._places) > count:
+            self._services.quotas.release(self._tenant, self._places.pop())
+
+    def _fail(self, error: TokenwayError) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True
+        self._turns.clear()
+        for generation in self.generations:
+            generation.fail(error)
+
+    def _close(self) -> None:
+        self._keep_places(0)
+        for pending in (self._preparing, self._deadline):
+            if pending:
+                pending.cancel()
+        # Without these references, counting frees the request, and the collector need not.
+        self._preparing = self._deadline = None
+        self.generations = []
+
+
+def _request_ids(request_id: str, count: int) -> list[str]:
+    if count == 1:
+        return [request_id]
+    return [f"{request_id}-{index}" for index in range(count)]
+
+
+def _check_one_worker_can_run(prompt: _Prompt) -> None:
+    """`prepare` has checked each limit alone, against whichever worker is best at it."""
+    version = prompt.prepared.model
+    needs = needs_of(prompt.prepared.job, version, prompt.is_open_ended)
+    if not any(can_run(needs, kind) for kind in version.kinds):
+        raise unsupported(
+            f"no worker of {version.name} has both the context length and the features that "
+            "this request needs"
+        )
+
+
+def _prepare_prompts(
+    requests: Sequence[pb.GenerateRequest],
+    version: ModelVersion,
+    tenant: Tenant,
+    state: link.ResumeState | None,
+) -> list[_Prompt]:
+    prompts = []
+    for request in requests:
+        prepared = prepare(request, version, tenant, state)
+        if state is None:
+            prepared.state.version = version.id
+            prepared.state.request_digest = resuming.settings_digest(request)
+        transcript = Transcript(prepared)
+        transcript.replay(request.resume.token_ids)
+        is_open_ended = not request.stopping.HasField("max_tokens")
+        prompts.append(_Prompt(prepared, transcript, is_open_ended))
+    return prompts
