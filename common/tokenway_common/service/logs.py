@@ -30,6 +30,9 @@ def configure_logging(service: str, level: str = "info") -> None:
         logger_factory=lambda *_: output,
     )
     capture_library_logs()
+    if level != "debug":
+        # gRPC's own threads write past our buffer, and would do so for every failed handshake.
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 def flush_logs() -> None:

@@ -154,16 +154,16 @@ async def test_long_error_messages_do_not_overflow_the_link(fleet, connect):
 
 async def test_one_steps_logprobs_may_exceed_a_message(fleet, connect):
     def fill(updates, request_id):
-        for position in range(10_000):
+        for position in range(14_000):
             updates.tokens.add(request_id, 5, position, WIDE_LOGPROBS if position else None)
 
     router = connect(await fleet.worker(Bursting(fill)))
     await router.send(job())
     scored = []
-    while len(scored) < 9_999:
+    while len(scored) < 13_999:
         tokens = (await router.read()).tokens
         scored += [tokens.positions[row] for row in sorted(tokens.logprobs)]
-    assert scored == list(range(1, 10_000))
+    assert scored == list(range(1, 14_000))
 
 
 @pytest.mark.parametrize("reads", [True, False])
