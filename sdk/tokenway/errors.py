@@ -1,6 +1,8 @@
 """The errors that cross module and process boundaries."""
 
 import enum
+import itertools
+import reprlib
 from typing import Self
 
 from grpc import StatusCode
@@ -151,6 +153,22 @@ def printable(text: object) -> str:
 
 
 def quoted(value: object, limit: int = 80) -> str:
-    """A user's value, escaped and cut short, for a message."""
-    text = repr(value)
+    """A user's value, escaped and cut short, for a message. A huge one costs no more."""
+    text = _BriefRepr(limit).repr(value)
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+class _BriefRepr(reprlib.Repr):
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.maxlevel = 3
+        self.maxlist = self.maxtuple = self.maxdict = 10
+        # It leaves out the middle of what is too long, which must lie beyond `limit`.
+        self.maxstring = self.maxlong = self.maxother = 2 * limit + 8
+
+    def repr_bytes(self, value: bytes, level: int) -> str:
+        return repr(value[: self.maxstring])
+
+    def repr_dict(self, value: dict[object, object], level: int) -> str:
+        first = dict(itertools.islice(value.items(), self.maxdict + 1))  # It would sort all keys.
+        return super().repr_dict(first, level)

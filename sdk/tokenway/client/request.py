@@ -123,7 +123,7 @@ def _chat(messages: Sequence[Message], options: dict[str, Any]) -> pb.Chat:
     chat = pb.Chat(
         messages=[pb.ChatMessage(**message) for message in messages],
         reasoning_effort=options.get("reasoning_effort"),
-        continue_final_message=options.get("continue_final_message"),
+        continue_final_message=options.get("continue_final_message", False),
     )
     for tool in options.get("tools", ()):
         fields = dict(tool)
