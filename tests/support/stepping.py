@@ -1,6 +1,7 @@
 """Driving the native engine step by step, with no service around it."""
 
 import dataclasses
+import functools
 import os
 import random
 
@@ -13,17 +14,19 @@ from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_worker.checkpoint.files import read_model_config
-from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.backends.reference import ReferenceBackend
-from tokenway_worker.native.models.architecture import read_architecture
-from tokenway_worker.native.models.decoder import Transformer
-from tokenway_worker.native.runner.batch import Batch
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.reference.runner import ReferenceRunner
+from tokenway_worker.native.models.decoder import Decoder
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.models.registry import limit_context, read_spec
+from tokenway_worker.native.models.rope import Rope
+from tokenway_worker.native.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
 from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.request import Request
 from tokenway_worker.native.scheduling.block_pool import BlockPool
 from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimits
-from tokenway_worker.native.scheduling.sequence import Sequence
-from tokenway_worker.native.weights.sources import SafetensorsWeights
+from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
+from tokenway_worker.native.weights.sources import RandomWeights, SafetensorsWeights
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter is slow, so it gets short splits, and its bfloat16 products are wrong.
@@ -31,32 +34,59 @@ SPLIT = 32 if INTERPRETED else 256
 CUDA_DTYPES = ["float32", "float16"] + ([] if INTERPRETED else ["bfloat16"])
 
 
-def load_backend(folder, kernels, dtype="float32", *, threads=1, blocks=256, cuda=None, **layout):
-    sizes = {"block_size": 16, "max_length": 2048, "max_tokens": 2048, "max_sequences": 32} | layout
-    architecture = read_architecture(read_model_config(folder, {}))
-    layout = Layout(architecture, getattr(torch, dtype), **sizes)
+def make_runner(layout, kernels, threads=1, cuda=None):
     if kernels == "cpu":
-        from tokenway_worker.native.backends.cpu.runtime.backend import CpuBackend
+        from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
 
-        backend = CpuBackend(layout, threads)
-    elif kernels == "cuda":
+        return CpuRunner(layout, threads)
+    if kernels == "cuda":
         pytest.importorskip("triton")
-        from tokenway_worker.native.backends.cuda.backend import CudaBackend
+        from tokenway_worker.native.backends.cuda.runner import CudaRunner
 
-        backend = CudaBackend(layout, split=SPLIT, **(cuda or {}))
-    else:
-        backend = ReferenceBackend(layout)
+        return CudaRunner(layout, split=SPLIT, **(cuda or {}))
+    return ReferenceRunner(layout)
+
+
+def small_spec(attention=None, mlp=None, layers=1, **changes):
+    """A Llama with these changes to its `AttentionSpec`, `MlpSpec` and `ModelSpec`."""
+    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "heads": 4, "kv_heads": 2, "head_dim": 16}
+    sizes |= changes
+    plain = {"scale": sizes["head_dim"] ** -0.5, "rope": Rope(10000)}
+    layer = LayerSpec(
+        AttentionSpec(**plain | (attention or {})), MlpSpec(**{"width": 88} | (mlp or {}))
+    )
+    return ModelSpec(**{"max_positions": 2048, "layers": (layer,) * layers} | sizes)
+
+
+def load_spec(
+    spec, kernels, dtype="float32", *, weights=None, threads=1, blocks=256, cuda=None, **sizes
+):
+    """A runner that is ready for steps, with random weights unless it is given others."""
+    sizes = {"block_size": 16, "max_length": 2048, "max_tokens": 2048, "max_sequences": 32} | sizes
+    layout = Layout(limit_context(spec, sizes["max_length"]), getattr(torch, dtype), **sizes)
+    runner = make_runner(layout, kernels, threads, cuda)
+    runner.load(functools.partial(Decoder, layout, weights or RandomWeights()))
+    runner.allocate(blocks)
+    return runner
+
+
+def load_backend(folder, kernels, dtype="float32", **settings):
+    spec = read_spec(read_model_config(folder, {}))
     weights = SafetensorsWeights(folder, lambda *_: None)
-    backend.prepare(Transformer(architecture, weights, backend), blocks)
-    return backend
+    return load_spec(spec, kernels, dtype, weights=weights, **settings)
 
 
-def last_logits(backend, tokens, count):
-    sequence = Sequence(0, list(tokens), len(tokens))
-    sequence.blocks.extend(range(backend.layout.blocks_for(len(tokens))))
-    backend.forward(Batch.of([(sequence, 0, len(tokens))]))
+def sequence_in(layout, tokens, first_block=0):
+    """A sequence whose block tables lie one after another in the pool."""
+    count = layout.blocks_for(len(tokens))
+    starts = [first_block + table * count for table in range(len(layout.kv.windows))]
+    return placed_sequence(list(tokens), [range(start, start + count) for start in starts])
+
+
+def last_logits(runner, tokens, count):
+    runner.forward(Batch.of([Span(sequence_in(runner.layout, tokens), 0, len(tokens))]))
     rows = np.arange(len(tokens) - count, len(tokens), dtype=np.int32)
-    return backend.logits(rows).cpu().clone()
+    return runner.logits(rows).cpu().clone()
 
 
 def random_ids(count, seed=0):
@@ -93,7 +123,7 @@ class Driver:
             self.stepper.add(Request(index, each))
         while self.stepper.has_work:
             updates = self.stepper.step()
-            self.scheduler.pool.check(b for s in self.scheduler.running for b in s.blocks)
+            self.scheduler.pool.check(b for s in self.scheduler.running for b in s.block_tables[0])
             self.preemptions += updates.preemptions
             for index, cached in updates.scheduled:
                 results[index].cached = cached

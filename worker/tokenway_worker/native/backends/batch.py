@@ -5,11 +5,9 @@ from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenway_worker.native.scheduling.sequence import Sequence
-
-Ints = NDArray[np.int32]
+from tokenway_worker.native.arrays import Ints
+from tokenway_worker.native.scheduling.sequence import Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,61 +17,70 @@ class Batch:
     token_ids: Ints
     """-1 - i stands for the token that the latest sampling chose in its row i."""
     positions: Ints
-    tables: Ints
-    """For each row, where its sequence's blocks start in `blocks`."""
+    table_starts: Ints
+    """For each row, the column of `blocks` where its sequence's blocks start."""
     blocks: Ints
+    """[block table, column]: position p is in the block at column table_start + p // block_size.
+
+    An entry that lies wholly behind the window of a sequence's first row, or beyond its last row,
+    names some block of the pool. That block may hold anything, NaN included.
+    """
     row_starts: Ints
     """Each sequence's first row, and then the number of rows."""
 
     @classmethod
-    def of(cls, spans: SequenceOf[tuple[Sequence, int, int]]) -> "Batch":
+    def of(cls, spans: SequenceOf[Span]) -> "Batch":
         token_ids: list[int] = []
-        positions: list[int] = []
-        tables: list[int] = []
-        row_starts = [0]
-        table = 0
-        for sequence, start, end in spans:
+        for span in spans:
+            sequence = span.sequence
             if sequence.pending_row is None:
-                token_ids += sequence.tokens[start:end]
+                token_ids += sequence.tokens[span.start : span.end]
             else:
                 token_ids.append(-1 - sequence.pending_row)
-            positions += range(start, end)
-            tables += [table] * (end - start)
-            table += len(sequence.blocks)
-            row_starts.append(len(positions))
-        blocks = bytearray().join([sequence.blocks for sequence, _, _ in spans])
+        starts = np.array([span.start for span in spans], np.int32)
+        lengths = np.array([span.end for span in spans], np.int32) - starts
+        row_starts = _running_total(lengths)
+        rows = np.arange(len(token_ids), dtype=np.int32)
+        tables = list(zip(*[span.sequence.block_tables for span in spans], strict=True))
+        table_starts = _running_total(np.array(list(map(len, tables[0])), np.int32))
+        blocks = bytearray().join(itertools.chain.from_iterable(tables))
         return cls(
-            np.array(token_ids, np.int32),
-            np.array(positions, np.int32),
-            np.array(tables, np.int32),
-            np.frombuffer(blocks, np.int32),
-            np.array(row_starts, np.int32),
+            token_ids=np.array(token_ids, np.int32),
+            positions=rows + (starts - row_starts[:-1]).repeat(lengths),
+            table_starts=table_starts[:-1].repeat(lengths),
+            blocks=np.frombuffer(blocks, np.int32).reshape(len(tables), -1),
+            row_starts=row_starts,
         )
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def known_token_ids(self, latest_sampled: Ints) -> Ints:
-        if not (pending := self.token_ids < 0).any():
+        is_pending = self.token_ids < 0
+        if not is_pending.any():
             return self.token_ids
         token_ids = self.token_ids.copy()
         # A failed sampling leaves -1, and its request ends before this row is read.
-        token_ids[pending] = latest_sampled[-1 - token_ids[pending]].clip(0)
+        token_ids[is_pending] = latest_sampled[-1 - token_ids[is_pending]].clip(0)
         return token_ids
 
     def slots(self, block_size: int) -> Ints:
-        """Where each row's key and value go, counted in tokens from the start of the pool."""
+        """[block table, row]: where a key and value go, in tokens from the start of the pool."""
         block, offset = np.divmod(self.positions, block_size)
-        return (self.blocks[self.tables + block] * block_size + offset).astype(np.int32)
+        return (self.blocks[:, self.table_starts + block] * block_size + offset).astype(np.int32)
 
     def tiles(self, rows_per_tile: int) -> Ints:
         """Like `row_starts`, with long sequences cut into tiles."""
         if len(self.row_starts) == len(self) + 1:
             return self.row_starts
-        bounds = self.row_starts.tolist()
-        starts = [
-            row
-            for start, end in itertools.pairwise(bounds)
-            for row in range(start, end, rows_per_tile)
-        ]
+        starts: list[int] = []
+        for start, end in itertools.pairwise(self.row_starts.tolist()):
+            starts += range(start, end, rows_per_tile)
         return np.array([*starts, len(self)], np.int32)
+
+
+def _running_total(counts: Ints) -> Ints:
+    """Starts at 0, and ends with the sum of all."""
+    totals = np.zeros(len(counts) + 1, np.int32)
+    np.add.accumulate(counts, out=totals[1:])
+    return totals

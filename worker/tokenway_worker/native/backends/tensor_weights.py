@@ -1,8 +1,9 @@
-"""Parameters kept as ordinary torch tensors."""
+"""The packing half of `Ops`, for backends that keep parameters as ordinary torch tensors."""
 
 import torch
+from torch import Tensor
 
-Matrix = tuple[torch.Tensor, torch.Tensor | None]
+from tokenway_worker.native.weights.linear import LinearWeights
 
 
 class TensorWeights:
@@ -10,11 +11,15 @@ class TensorWeights:
         self.device = torch.device(device)
         self._dtype = dtype
 
-    def pack_vector(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.device, self._dtype, copy=True)
+    def pack_vector(self, values: Tensor) -> Tensor:
+        return values.to(self.device, copy=True)
 
-    def pack_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        return self.pack_vector(weight), None if bias is None else self.pack_vector(bias)
+    def pack_matrix(self, weights: LinearWeights) -> LinearWeights:
+        bias = None if weights.bias is None else self._copy(weights.bias)
+        return LinearWeights(self._copy(weights.data), bias, weights.format)
 
-    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
-        return self.pack_matrix(weight, bias)
+    def pack_gated(self, weights: LinearWeights) -> LinearWeights:
+        return self.pack_matrix(weights)
+
+    def _copy(self, values: Tensor) -> Tensor:
+        return torch.empty(values.shape, dtype=self._dtype, device=self.device).copy_(values)

@@ -10,8 +10,8 @@ from tokenway.errors import TokenwayError
 from tokenway.v1 import fleet_pb2
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_worker.engines.interface import Outcome, Updates
-from tokenway_worker.native.backends.interface import Backend
-from tokenway_worker.native.runner.batch import Batch
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.interface import Runner
 from tokenway_worker.native.sampling.interface import NOT_FINITE, Sampled
 from tokenway_worker.native.sampling.request import Request, sample_batch, scoring_batch
 from tokenway_worker.native.scheduling.scheduler import Plan, Scheduler
@@ -30,11 +30,11 @@ class _Launched:
 class Stepper:
     """With `overlap`, a step stays in flight while the next is planned and launched."""
 
-    def __init__(self, scheduler: Scheduler, backend: Backend, overlap: bool) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool) -> None:
         self.scheduler = scheduler
-        self.backend = backend
+        self.runner = runner
         self._overlap = overlap
-        self._vocab_size = backend.layout.architecture.vocab_size
+        self._vocab_size = runner.layout.spec.vocab_size
         self._requests: dict[int, Request] = {}
         self._in_flight: _Launched | None = None
         self._steps = 0
@@ -57,7 +57,7 @@ class Stepper:
         updates = Updates(self._steps, preemptions=plan.preemptions)
         updates.scheduled = [(sequence.id, cached) for sequence, cached in plan.admitted]
         if plan.spans:
-            self.backend.forward(Batch.of(plan.spans))
+            self.runner.forward(Batch.of(plan.spans))
         if self._in_flight:
             self._commit(self._in_flight, updates)
         self._in_flight = self._sample(plan) if plan.spans else None
@@ -82,7 +82,8 @@ class Stepper:
         launched = _Launched(plan)
         rows: list[int] = []
         next_row = 0
-        for sequence, start, end in plan.spans:
+        for span in plan.spans:
+            sequence, start, end = span.sequence, span.start, span.end
             next_row += end - start
             if sequence.ended:
                 continue
@@ -94,20 +95,20 @@ class Stepper:
                 rows.append(next_row - 1)
                 launched.sampled_for.append(request)
         if rows:
-            logits = self.backend.logits(np.array(rows, np.int32))
+            logits = self.runner.logits(np.array(rows, np.int32))
             batch = sample_batch(launched.sampled_for, self._vocab_size)
-            launched.sampled = self.backend.sample(logits, batch)
+            launched.sampled = self.runner.sample(logits, batch)
         return launched
 
     def _score_prompt(self, launched: _Launched, request: Request, end: int, row_zero: int) -> None:
         """Position p is scored by the logits of position p - 1, which is row `row_zero` + p - 1."""
         last = min(end + 1, request.prompt_length)
         while (first := request.unscored) < last:
-            request.unscored = min(last, first + self.backend.layout.max_sequences)
+            request.unscored = min(last, first + self.runner.layout.max_sequences)
             rows = np.arange(first, request.unscored, dtype=np.int32) + (row_zero - 1)
             tokens = request.sequence.tokens[first : request.unscored]
             batch = scoring_batch(tokens, request.prompt_logprobs, self._vocab_size)
-            scored = self.backend.sample(self.backend.logits(rows), batch)
+            scored = self.runner.sample(self.runner.logits(rows), batch)
             launched.scores.append((request, first, scored))
         request.sequence.reads_cache = request.unscored == request.prompt_length
 

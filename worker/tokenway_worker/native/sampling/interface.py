@@ -11,9 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenway_worker.native.runner.batch import Ints
-
-Floats = NDArray[np.float32]
+from tokenway_worker.native.arrays import Floats, Ints
 
 ROW = np.dtype(
     [

@@ -7,7 +7,7 @@ import numpy as np
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import GREEDY_BELOW
-from tokenway_worker.native.runner.batch import Ints
+from tokenway_worker.native.arrays import Ints
 from tokenway_worker.native.sampling.grammar import Grammar
 from tokenway_worker.native.sampling.interface import ROW, SampleBatch, noise_keys
 from tokenway_worker.native.sampling.penalties import Penalties

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tokenway_common.link.block_hash import extend_block_hashes
 from tokenway_worker.native.scheduling.block_pool import BlockPool
-from tokenway_worker.native.scheduling.sequence import Sequence
+from tokenway_worker.native.scheduling.sequence import Sequence, Span
 from tokenway_worker.native.scheduling.waiting_queue import WaitingQueue
 
 
@@ -24,8 +24,7 @@ class SchedulerLimits:
 
 @dataclass(slots=True)
 class Plan:
-    spans: list[tuple[Sequence, int, int]] = field(default_factory=list)
-    """Each sequence, with the start and end of the positions to compute."""
+    spans: list[Span] = field(default_factory=list)
     admitted: list[tuple[Sequence, int]] = field(default_factory=list)
     """Sequences scheduled for the first time, with their cached tokens."""
     preemptions: int = 0
@@ -53,7 +52,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         if poisoned:
-            for block in sequence.blocks:
+            for block in sequence.block_tables[0]:
                 self.pool.forget(block)
         self._evict(sequence)
 
@@ -66,11 +65,13 @@ class Scheduler:
             known = len(sequence.tokens) + (sequence.pending_row is not None)
             if known >= sequence.max_length:
                 continue
-            if known > len(sequence.blocks) * block_size and not self._grow(sequence, plan):
+            if known > len(sequence.block_tables[0]) * block_size and not self._grow(
+                sequence, plan
+            ):
                 break
             start = sequence.computed
             sequence.computed = end = min(known, start + budget)
-            plan.spans.append((sequence, start, end))
+            plan.spans.append(Span(sequence, start, end))
             budget -= end - start
         if self.waiting and not plan.preemptions:
             self._admit(plan, budget)
@@ -81,11 +82,12 @@ class Scheduler:
         if not self._limits.prefix_caching:
             return
         block_size = self._limits.block_size
-        for sequence, _, end in plan.spans:
-            if end // block_size > sequence.stored_blocks and sequence.blocks:
+        for span in plan.spans:
+            sequence, end = span.sequence, span.end
+            if end // block_size > sequence.stored_blocks and sequence.block_tables[0]:
                 hashes = self._hashes(sequence)
                 for index in range(sequence.stored_blocks, end // block_size):
-                    self.pool.store(sequence.blocks[index], hashes[index])
+                    self.pool.store(sequence.block_tables[0][index], hashes[index])
                 sequence.stored_blocks = end // block_size
 
     def pending_tokens(self) -> int:
@@ -102,12 +104,12 @@ class Scheduler:
             plan.preemptions += 1
             if newest is sequence:
                 return False
-        sequence.blocks.extend(blocks)
+        sequence.block_tables[0].extend(blocks)
         return True
 
     def _admit(self, plan: Plan, budget: int) -> None:
         limits = self._limits
-        being_filled = {self._first_missing(s) for s, start, end in plan.spans if end - start > 1}
+        being_filled = {self._first_missing(s.sequence) for s in plan.spans if s.end - s.start > 1}
         while self.waiting and budget and len(self.running) < limits.max_sequences:
             sequence = self.waiting.peek(self._tenants)
             known = len(sequence.tokens)
@@ -126,9 +128,9 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.running[sequence] = None
             self._tenants[sequence.tenant] += 1
-            sequence.blocks.extend(blocks)
+            sequence.block_tables[0].extend(blocks)
             sequence.computed = end = min(known, start + budget)
-            plan.spans.append((sequence, start, end))
+            plan.spans.append(Span(sequence, start, end))
             budget -= end - start
             being_filled.add(missing)
             if not sequence.was_scheduled:
@@ -140,8 +142,8 @@ class Scheduler:
         self._tenants[sequence.tenant] -= 1
         if not self._tenants[sequence.tenant]:
             del self._tenants[sequence.tenant]
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
+        self.pool.release(sequence.block_tables[0])
+        del sequence.block_tables[0][:]
         sequence.computed = sequence.stored_blocks = 0
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:

@@ -6,21 +6,20 @@ import torch
 from tokenway.errors import ConfigError
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.service import machine
-from tokenway_worker.native.backends.interface import Backend
-from tokenway_worker.native.models.decoder import Transformer
-from tokenway_worker.native.runner.batch import Batch
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.interface import Runner
 from tokenway_worker.native.sampling.request import sample_batch
-from tokenway_worker.native.scheduling.sequence import Sequence
+from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
 from tokenway_worker.native.startup.self_check import varied_requests
 
 _CPU_POOL_BYTES = 2**30
 
 
-def prepare_pool(backend: Backend, model: Transformer, options: EngineOptions, device: str) -> int:
+def prepare_pool(runner: Runner, options: EngineOptions, device: str) -> int:
     """Returns the number of blocks."""
-    layout = backend.layout
+    layout = runner.layout
     if device == "cuda":
-        room = _measure_gpu_room(backend, model, options.gpu_memory_utilization)
+        room = _measure_gpu_room(runner, options.gpu_memory_utilization)
         default_bytes, most_bytes = room, torch.cuda.mem_get_info()[0]
     else:
         most_bytes = machine.memory_limit()
@@ -37,17 +36,17 @@ def prepare_pool(backend: Backend, model: Transformer, options: EngineOptions, d
             f"a KV pool of {blocks * layout.block_bytes} bytes does not fit in the {most_bytes} "
             "available; lower kv_cache_memory_bytes or num_gpu_blocks_override"
         )
-    backend.prepare(model, blocks)
+    runner.allocate(blocks)
     # On a CPU one step touches every weight. On a GPU each size may select other kernels.
-    _exercise(backend, layout.max_tokens if device == "cuda" else 1)
+    _exercise(runner, layout.max_tokens if device == "cuda" else 1)
     return blocks
 
 
-def _measure_gpu_room(backend: Backend, model: Transformer, share: float) -> int:
+def _measure_gpu_room(runner: Runner, share: float) -> int:
     """The bytes that remain of our share after the largest step, the graphs and the weights."""
-    backend.prepare(model, 1)
+    runner.allocate(1)
     torch.cuda.empty_cache()
-    _exercise(backend, backend.layout.max_tokens)
+    _exercise(runner, runner.layout.max_tokens)
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
     margin = 2**29  # The CUDA context and loaded kernels, which torch does not count.
@@ -56,16 +55,16 @@ def _measure_gpu_room(backend: Backend, model: Transformer, share: float) -> int
     return room
 
 
-def _exercise(backend: Backend, max_rows: int) -> None:
+def _exercise(runner: Runner, max_rows: int) -> None:
     """Run steps of every size class. They all use block 0, and their results mean nothing."""
-    layout = backend.layout
-    sequence = Sequence(0, [0] * layout.max_length, layout.max_length)
-    sequence.blocks.extend([0] * layout.blocks_for(layout.max_length))
+    layout = runner.layout
+    table = [0] * layout.blocks_for(layout.max_length)
+    sequence = placed_sequence([0] * layout.max_length, [table] * len(layout.kv.windows))
     rows = max_rows
     while rows:
         lengths = [min(layout.max_length, rows - at) for at in range(0, rows, layout.max_length)]
-        backend.forward(Batch.of([(sequence, 0, length) for length in lengths]))
+        runner.forward(Batch.of([Span(sequence, 0, length) for length in lengths]))
         count = min(rows, layout.max_sequences)
-        batch = sample_batch(varied_requests(count), layout.architecture.vocab_size)
-        backend.sample(backend.logits(np.arange(count, dtype=np.int32)), batch)()
+        batch = sample_batch(varied_requests(count), layout.spec.vocab_size)
+        runner.sample(runner.logits(np.arange(count, dtype=np.int32)), batch)()
         rows //= 2

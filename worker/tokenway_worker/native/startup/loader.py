@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.metadata
 import sys
 from collections.abc import Callable, Iterator
@@ -21,11 +22,12 @@ from tokenway_common.link import worker_pb2 as link
 from tokenway_common.service import machine
 from tokenway_worker.checkpoint import files as checkpoint
 from tokenway_worker.checkpoint.text_assets import load_text_assets
-from tokenway_worker.native.backends.interface import Backend, Layout
-from tokenway_worker.native.backends.reference import ReferenceBackend
+from tokenway_worker.native.backends.interface import Runner
+from tokenway_worker.native.backends.reference.runner import ReferenceRunner
 from tokenway_worker.native.engine import NativeEngine
-from tokenway_worker.native.models.architecture import context_length, read_architecture
-from tokenway_worker.native.models.decoder import Transformer
+from tokenway_worker.native.models.decoder import Decoder
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.models.registry import context_length, limit_context, read_spec
 from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.grammar import GrammarCompiler
 from tokenway_worker.native.scheduling.block_pool import BlockPool
@@ -52,7 +54,7 @@ def load_engine(model: str, resolved: ResolvedOptions) -> NativeEngine:
     layout = _layout(config, options, device)  # Refuses what it must before the large download.
     _check_overrides(config, folder, options)
     assets = load_text_assets(folder, config, options)
-    vocab_size = layout.architecture.vocab_size
+    vocab_size = layout.spec.vocab_size
     assets.eos_token_ids[:] = [each for each in assets.eos_token_ids if each < vocab_size]
     if options.load_format != "dummy":
         checkpoint.locate(model, checkpoint.WEIGHT_FILES, options.revision, options.download_dir)
@@ -83,8 +85,8 @@ def _load_stepper(folder: Path, layout: Layout, options: EngineOptions, device: 
             weights: Weights = RandomWeights(device)
             if options.load_format != "dummy":
                 weights = SafetensorsWeights(folder, on_progress)
-            transformer = Transformer(layout.architecture, weights, backend)
-        blocks = prepare_pool(backend, transformer, options, device)
+            backend.load(functools.partial(Decoder, layout, weights))
+        blocks = prepare_pool(backend, options, device)
     except torch.OutOfMemoryError:
         raise ConfigError(
             "the model does not fit in the GPU's memory; try a smaller dtype or "
@@ -101,8 +103,8 @@ def _load_stepper(folder: Path, layout: Layout, options: EngineOptions, device: 
 
 
 def _layout(config: dict[str, Any], options: EngineOptions, device: str) -> Layout:
-    architecture = read_architecture(config)
-    max_length = context_length(architecture, options.max_model_len)
+    spec = read_spec(config)
+    max_length = context_length(spec, options.max_model_len)
     max_tokens = options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device]
     if conflict := options.step_budget_conflict(max_length):
         raise ConfigError(conflict)
@@ -115,7 +117,12 @@ def _layout(config: dict[str, Any], options: EngineOptions, device: str) -> Layo
         raise ConfigError(f"the checkpoint's dtype {dtype!r} is not supported; set dtype")
     sequences = options.max_num_seqs or _DEFAULT_SEQUENCES[device]
     return Layout(
-        architecture, getattr(torch, dtype), options.block_size, max_length, max_tokens, sequences
+        limit_context(spec, max_length),
+        getattr(torch, dtype),
+        options.block_size,
+        max_length,
+        max_tokens,
+        sequences,
     )
 
 
@@ -125,13 +132,13 @@ def _check_overrides(config: dict[str, Any], folder: Path, options: EngineOption
     for key in options.hf_overrides.keys() - original.keys():
         without = {name: value for name, value in config.items() if name != key}
         with contextlib.suppress(ConfigError):
-            if key != "eos_token_id" and read_architecture(without) == read_architecture(config):
+            if key != "eos_token_id" and read_spec(without) == read_spec(config):
                 log.warning("option has no effect", option=f"hf_overrides.{key}", reason="unused")
 
 
 def _backend_factory(
     options: EngineOptions, device: str, threads: int
-) -> tuple[Callable[[Layout], Backend], str]:
+) -> tuple[Callable[[Layout], Runner], str]:
     """Also returns torch's device, which under Triton's interpreter is the CPU."""
     if device == "cuda":
         from tokenway_worker.native.backends.cuda.launch import is_interpreted
@@ -139,19 +146,19 @@ def _backend_factory(
         if not (is_interpreted() or torch.cuda.is_available()):
             raise ConfigError("device is cuda, but torch finds no GPU; use --device cpu")
     if options.kernels == "reference":
-        return lambda layout: ReferenceBackend(layout, device), device
+        return lambda layout: ReferenceRunner(layout, device), device
     if device == "cpu":
-        from tokenway_worker.native.backends.cpu.runtime.backend import CpuBackend
+        from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
 
-        return lambda layout: CpuBackend(layout, threads), device
-    from tokenway_worker.native.backends.cuda.backend import CudaBackend
+        return lambda layout: CpuRunner(layout, threads), device
+    from tokenway_worker.native.backends.cuda.runner import CudaRunner
 
     settings = {"invariant": options.batch_invariant, "graphs": not options.enforce_eager}
-    return lambda layout: CudaBackend(layout, **settings), "cpu" if is_interpreted() else device
+    return lambda layout: CudaRunner(layout, **settings), "cpu" if is_interpreted() else device
 
 
 def _describe(stepper: Stepper, weights_digest: str, options: EngineOptions) -> link.Description:
-    layout, arithmetic = stepper.backend.layout, stepper.backend.arithmetic()
+    layout, arithmetic = stepper.runner.layout, stepper.runner.arithmetic()
     pool_tokens = stepper.scheduler.pool.size * layout.block_size
     if pool_tokens < layout.max_length:
         log.warning(
@@ -170,13 +177,13 @@ def _describe(stepper: Stepper, weights_digest: str, options: EngineOptions) -> 
         fingerprint=checkpoint.digest_of(
             weights_digest, dtype, layout.block_size, arithmetic, release
         ),
-        vocab_size=layout.architecture.vocab_size,
+        vocab_size=layout.spec.vocab_size,
         max_model_len=layout.max_length,
         max_request_tokens=min(layout.max_length, pool_tokens),
-        max_logprobs=min(options.max_logprobs, layout.architecture.vocab_size),
+        max_logprobs=min(options.max_logprobs, layout.spec.vocab_size),
         block_size=layout.block_size if options.enable_prefix_caching else 0,
         max_running=layout.max_sequences,
-        batch_invariant=stepper.backend.is_invariant,
+        batch_invariant=stepper.runner.is_invariant,
         features=features,
     )
 

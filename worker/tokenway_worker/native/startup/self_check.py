@@ -1,6 +1,7 @@
 """Before serving, show on this very device that the kernels compute what the reference does."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,12 +11,14 @@ from tokenway.errors import ServiceError
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
-from tokenway_worker.native.backends import reference
-from tokenway_worker.native.backends.interface import Backend, Layout
-from tokenway_worker.native.models.decoder import Transformer
-from tokenway_worker.native.runner.batch import Batch
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.interface import Runner
+from tokenway_worker.native.backends.reference import sampler
+from tokenway_worker.native.backends.reference.runner import ReferenceRunner
+from tokenway_worker.native.models.decoder import Decoder
+from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.sampling.request import Request, sample_batch
-from tokenway_worker.native.scheduling.sequence import Sequence
+from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
 from tokenway_worker.native.weights.sources import RandomWeights
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.05}
@@ -23,24 +26,27 @@ _ROWS = 4
 _AVOID = 'set "kernels": "reference" to serve without them'
 
 
-def check_kernels(make_backend: Callable[[Layout], Backend], served: Layout, device: str) -> None:
+def check_kernels(make_backend: Callable[[Layout], Runner], served: Layout, device: str) -> None:
     """Runs one layer with random weights: in one prefill, and then its last tokens one by one."""
-    shape = dataclasses.replace(served.architecture, layers=1, vocab_size=500)
+    shape = dataclasses.replace(served.spec, layers=served.spec.layers[:1], vocab_size=500)
     length = 600
     if device == "cpu":
         # These kernels are the same code at any width, and start-up time matters.
-        shape = dataclasses.replace(shape, hidden_size=80, intermediate_size=112)
+        layer = shape.layers[0]
+        layer = dataclasses.replace(layer, mlp=dataclasses.replace(layer.mlp, width=112))
+        shape = dataclasses.replace(shape, hidden_size=80, layers=(layer,))
         length = 70
     layout = Layout(shape, served.dtype, served.block_size, length, length, _ROWS)
     backend = make_backend(layout)
-    oracle = reference.ReferenceBackend(dataclasses.replace(layout, dtype=torch.float32), device)
+    oracle = ReferenceRunner(dataclasses.replace(layout, dtype=torch.float32), device)
     for each in (backend, oracle):
-        each.prepare(Transformer(shape, RandomWeights(device), each), layout.blocks_for(length))
-    sequence = Sequence(0, [7 * n % shape.vocab_size for n in range(length)], length)
-    sequence.blocks.extend(reversed(range(layout.blocks_for(length))))
+        each.load(functools.partial(Decoder, each.layout, RandomWeights(device)))
+        each.allocate(layout.blocks_for(length))
+    tokens = [7 * n % shape.vocab_size for n in range(length)]
+    sequence = placed_sequence(tokens, [reversed(range(layout.blocks_for(length)))])
 
-    def last_logits(on: Backend, start: int, end: int, rows: int) -> torch.Tensor:
-        on.forward(Batch.of([(sequence, start, end)]))
+    def last_logits(on: Runner, start: int, end: int, rows: int) -> torch.Tensor:
+        on.forward(Batch.of([Span(sequence, start, end)]))
         return on.logits(np.arange(end - start - rows, end - start, dtype=np.int32))
 
     try:
@@ -78,9 +84,9 @@ def varied_requests(count: int) -> list[Request]:
     return requests
 
 
-def _check_sampler(backend: Backend, logits: torch.Tensor) -> None:
+def _check_sampler(backend: Runner, logits: torch.Tensor) -> None:
     batch = sample_batch(varied_requests(len(logits)), logits.shape[1])
-    expected = reference.sample(logits.cpu().clone(), batch)
+    expected = sampler.sample(logits.cpu().clone(), batch)
     sampled = backend.sample(logits, batch)()
     same_ids = np.array_equal(sampled.logprob_ids, expected.logprob_ids)
     if not (same_ids and np.allclose(sampled.logprobs, expected.logprobs, atol=1e-3)):

@@ -1,0 +1,1 @@
+"""Plain torch: slow, easy to read, and the oracle for the other backends."""

@@ -1,0 +1,150 @@
+"""What each operation means, in plain torch. Results are rounded to the model's dtype."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenway_worker.native.arrays import Ints
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.tensor_weights import TensorWeights
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.models.ops import Attention, Experts
+from tokenway_worker.native.models.spec import SWISH_LIMIT, SWISH_SLOPE, Activation, QkNorm
+from tokenway_worker.native.weights.linear import LinearWeights
+
+
+class ReferenceOps(TensorWeights):
+    def __init__(self, layout: Layout, device: str) -> None:
+        super().__init__(device, layout.dtype)
+        self._spec = layout.spec
+        self._block_size = layout.block_size
+
+    def begin_step(self, batch: Batch, token_ids: Ints, cache: Tensor) -> None:
+        """`cache` is [layer of a block, keys or values, slot, KV head, dimension]."""
+        self._batch = batch
+        self._token_ids = token_ids
+        self._cache = cache
+
+    def indices(self, values: Ints) -> Tensor:
+        return torch.from_numpy(values).to(self.device, torch.int64)
+
+    def embed(self, table: LinearWeights, scale: float) -> Tensor:
+        return table.data[self.indices(self._token_ids)] * scale
+
+    def rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        mean_square = x.float().square().mean(-1, keepdim=True)
+        normed = x.float() * torch.rsqrt(mean_square + self._spec.norm_epsilon)
+        return (weight * normed.to(x.dtype)).to(x.dtype)
+
+    def linear(self, x: Tensor, matrix: LinearWeights) -> Tensor:
+        return functional.linear(x, matrix.data, matrix.bias)
+
+    def gated_linear(self, x: Tensor, matrix: LinearWeights, activation: Activation) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, -1)
+        match activation:
+            case Activation.SILU:
+                return functional.silu(gate) * up
+            case Activation.GELU_TANH:
+                return functional.gelu(gate, approximate="tanh") * up
+            case Activation.CLAMPED_SWISH:
+                gate = gate.clamp(max=SWISH_LIMIT)
+                up = up.clamp(-SWISH_LIMIT, SWISH_LIMIT)
+                return gate * torch.sigmoid(SWISH_SLOPE * gate) * (up + 1)
+
+    def add(self, residual: Tensor, x: Tensor, scale: float) -> Tensor:
+        return residual + x * scale
+
+    def add_linear(
+        self, residual: Tensor, x: Tensor, matrix: LinearWeights, scale: float
+    ) -> Tensor:
+        return self.add(residual, self.linear(x, matrix), scale)
+
+    def logits(self, x: Tensor, head: LinearWeights, scale: float, softcap: float | None) -> Tensor:
+        return _capped(self.linear(x, head).float() * scale, softcap)
+
+    def experts(self, x: Tensor, experts: Experts[LinearWeights]) -> Tensor:
+        routing = experts.routing
+        router = experts.router
+        bias = None if router.bias is None else router.bias.float()
+        logits = functional.linear(x.float(), router.data.float(), bias)
+        chosen = logits.argsort(descending=True, stable=True)[:, : routing.experts_per_token]
+        if routing.renormalizes:
+            weights = logits.gather(1, chosen).softmax(1)
+        else:
+            weights = logits.softmax(1).gather(1, chosen)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            gate_up = _expert_of(experts.gate_up, expert)
+            activated = self.gated_linear(x[rows], gate_up, experts.activation)
+            output = self.linear(activated, _expert_of(experts.down, expert))
+            total[rows] += weights[rows, ranks, None] * output
+        return total.to(x.dtype)
+
+    def attention(self, qkv: Tensor, attention: Attention[Tensor]) -> Tensor:
+        spec = self._spec
+        batch = self._batch
+        q, k, v = qkv.split([spec.query_width, spec.kv_width, spec.kv_width], 1)
+        q = self._rotate(self._heads(q, attention.q_norm, attention.spec.qk_norm), attention.rope)
+        k = self._rotate(self._heads(k, attention.k_norm, attention.spec.qk_norm), attention.rope)
+        slots = self.indices(batch.slots(self._block_size)[attention.place.table])
+        self._cache[attention.place.layer][:, slots] = torch.stack([k, v.reshape(k.shape)])
+        spans = itertools.pairwise(batch.row_starts)
+        return torch.cat([self._attend(q, slice(first, end), attention) for first, end in spans])
+
+    def _heads(self, x: Tensor, weight: Tensor | None, norm: QkNorm) -> Tensor:
+        """Normalise the queries or the keys, and split them into heads."""
+        if weight is not None and norm is QkNorm.ALL_HEADS:
+            x = self.rms_norm(x, weight)
+        x = x.reshape(len(x), -1, self._spec.head_dim)
+        if weight is not None and norm is QkNorm.EACH_HEAD:
+            x = self.rms_norm(x, weight)
+        return x
+
+    def _rotate(self, x: Tensor, rope: Tensor) -> Tensor:
+        cos, sin = rope[self.indices(self._batch.positions), None].chunk(2, -1)
+        first, second = x.float().chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+    def _attend(self, q: Tensor, rows: slice, attention: Attention[Tensor]) -> Tensor:
+        """For the rows of one sequence."""
+        batch = self._batch
+        positions = batch.positions[rows]
+        window = attention.spec.window or positions[-1] + 1
+        seen = np.arange(max(0, positions[0] + 1 - window), positions[-1] + 1, dtype=np.int32)
+        block, offset = np.divmod(seen, self._block_size)
+        blocks = batch.blocks[attention.place.table, batch.table_starts[rows.start] + block]
+        slots = self.indices(blocks * self._block_size + offset)
+        context = self._cache[attention.place.layer][:, slots]
+        keys, values = context.repeat_interleave(self._spec.queries_per_kv_head, 2).transpose(1, 2)
+        distance = self.indices(positions)[:, None] - self.indices(seen)
+        visible = (distance >= 0) & (distance < window)
+        attended = _weighted_values(q[rows].transpose(0, 1), keys, values, visible, attention)
+        return attended.transpose(0, 1).flatten(1)
+
+
+def _weighted_values(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, attention: Attention[Tensor]
+) -> Tensor:
+    """`q`, `k` and `v` are [head, token, dimension]."""
+    spec = attention.spec
+    if spec.softcap is None and attention.sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, visible, scale=spec.scale)
+    scores = _capped(q.float() @ k.float().mT * spec.scale, spec.softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if attention.sinks is not None:
+        log_total = torch.logaddexp(log_total, attention.sinks[:, None, None])
+    return ((scores - log_total).exp() @ v.float()).to(v.dtype)
+
+
+def _capped(x: Tensor, softcap: float | None) -> Tensor:
+    return x if softcap is None else softcap * torch.tanh(x / softcap)
+
+
+def _expert_of(stack: LinearWeights, expert: int) -> LinearWeights:
+    bias = None if stack.bias is None else stack.bias[expert]
+    return LinearWeights(stack.data[expert], bias, stack.format)

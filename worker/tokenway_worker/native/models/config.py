@@ -1,0 +1,60 @@
+"""A checkpoint's `config.json`, with each value checked as it is read."""
+
+from collections.abc import Mapping
+
+from tokenway.errors import ConfigError, quoted
+
+_LARGEST_NUMBER = 2**62
+
+
+def unsupported(what: str) -> ConfigError:
+    """The refusal of a model that the native engine cannot compute."""
+    return ConfigError(f"the native engine does not support {what}; use --engine vllm")
+
+
+class Config:
+    """A null counts as an absent key, unless a family asks `has` or `optional_count`."""
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        self.values = values
+
+    def with_defaults(self, **defaults: object) -> "Config":
+        """Checkpoints leave out what equals their family's default in transformers."""
+        return Config({**defaults, **self.values})
+
+    def get(self, key: str) -> object:
+        return self.values.get(key)
+
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def flag(self, key: str) -> bool:
+        if self.get(key) not in (None, False, True):
+            raise self.invalid(key, "true or false")
+        return bool(self.get(key))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key) if self.has(key) else default
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise self.invalid(key, "a number above 0")
+        if not 0 < value < _LARGEST_NUMBER:
+            raise self.invalid(key, "a number above 0")
+        return float(value)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if not value.is_integer():
+            raise self.invalid(key, "a whole number")
+        return int(value)
+
+    def optional_count(self, key: str) -> int | None:
+        return self.count(key) if self.has(key) else None
+
+    def section(self, key: str) -> "Config":
+        values = self.get(key) or {}
+        if not isinstance(values, dict):
+            raise self.invalid(key, "an object")
+        return Config(values)
+
+    def invalid(self, key: str, expected: str) -> ConfigError:
+        return ConfigError(f"config.json: {key} must be {expected}, not {quoted(self.get(key))}")

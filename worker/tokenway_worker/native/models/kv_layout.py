@@ -1,0 +1,55 @@
+"""Which layers share a KV block.
+
+A sequence gives up the blocks that fall out of a window, so layers with different windows need
+block tables of their own. All tables draw on one pool, so every block holds the same number of
+layers. A model with 20 windowed layers and 4 full ones has blocks of 4 layers, and 6 tables.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tokenway_worker.native.models.spec import ModelSpec
+
+_MOST_UNUSED = 0.1
+"""The share of a sequence's room that may belong to no layer, for the sake of fewer tables."""
+
+
+@dataclass(frozen=True)
+class CachePlace:
+    """Where one layer of the model keeps its keys and values."""
+
+    table: int
+    layer: int
+    """Among the layers of a block."""
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    layers_per_block: int
+    windows: tuple[int | None, ...]
+    """The window of each block table. Those that have none come first."""
+    places: tuple[CachePlace, ...]
+    """For each layer of the model."""
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> "KvLayout":
+        layers_by_window: dict[int | None, list[int]] = defaultdict(list)
+        for index, layer in enumerate(spec.layers):
+            layers_by_window[layer.attention.window].append(index)
+        size = _layers_per_block([len(layers) for layers in layers_by_window.values()])
+        windows: list[int | None] = []
+        places: dict[int, CachePlace] = {}
+        for window in sorted(layers_by_window, key=lambda window: window or 0):
+            for rank, index in enumerate(layers_by_window[window]):
+                if rank % size == 0:
+                    windows.append(window)
+                places[index] = CachePlace(table=len(windows) - 1, layer=rank % size)
+        return cls(size, tuple(windows), tuple(places[index] for index in sorted(places)))
+
+
+def _layers_per_block(counts: list[int]) -> int:
+    def unused(size: int) -> int:
+        return sum(-count % size for count in counts)
+
+    sizes = range(1, min(counts) + 1)
+    return max(size for size in sizes if unused(size) <= _MOST_UNUSED * sum(counts))

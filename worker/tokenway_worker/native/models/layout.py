@@ -1,0 +1,34 @@
+"""The sizes that a backend allocates for."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from tokenway_worker.native.models.kv_layout import KvLayout
+from tokenway_worker.native.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Layout:
+    spec: ModelSpec
+    dtype: torch.dtype
+    block_size: int
+    max_length: int
+    """Of one sequence."""
+    max_tokens: int
+    """Of one step."""
+    max_sequences: int
+
+    @functools.cached_property
+    def kv(self) -> KvLayout:
+        return KvLayout.of(self.spec)
+
+    @property
+    def block_bytes(self) -> int:
+        elements = 2 * self.kv.layers_per_block * self.block_size * self.spec.kv_width
+        return elements * self.dtype.itemsize
+
+    def blocks_for(self, tokens: int) -> int:
+        """In one block table."""
+        return -(-tokens // self.block_size)

@@ -1,0 +1,112 @@
+"""The operations that a model is written in, and that each backend computes.
+
+`backends/reference` is their exact meaning. Sums, norms, softmaxes and activations are taken in
+float32. A backend may round a result to the model's dtype or keep it wider, but in the same way
+whatever else is in the batch.
+
+Any operation may follow any other. A result stays valid to the end of the step, unless it is
+passed to an operation that says that it may overwrite it.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from torch import Tensor
+
+from tokenway_worker.native.models.kv_layout import CachePlace
+from tokenway_worker.native.models.spec import Activation, AttentionSpec, Routing
+from tokenway_worker.native.weights.linear import LinearWeights
+
+Rows = TypeVar("Rows")
+"""A backend's activations: one row for each token of the step."""
+Matrix = TypeVar("Matrix")
+"""A backend's packing of `LinearWeights`."""
+Vector = TypeVar("Vector")
+"""A backend's copy of float32 values."""
+
+
+@dataclass(frozen=True)
+class Attention(Generic[Vector]):
+    """All that one layer's attention needs beside its input."""
+
+    spec: AttentionSpec
+    place: CachePlace
+    rope: Vector
+    """[position, head_dim]: a cosine for each pair and then a sine. Pair i is the dimensions i and
+    i + head_dim / 2. Partial, interleaved and absent RoPE all come in this form."""
+    q_norm: Vector | None = None
+    k_norm: Vector | None = None
+    sinks: Vector | None = None
+    """For each query head, one more score in the softmax: not scaled, not capped, with no value."""
+
+
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    routing: Routing
+    activation: Activation
+    router: Matrix
+    gate_up: Matrix
+    """From `pack_gated`, of a stack with a matrix for each expert."""
+    down: Matrix
+    """From `pack_matrix`, of such a stack."""
+
+
+class Ops(Protocol[Rows, Matrix, Vector]):
+    def pack_vector(self, values: Tensor) -> Vector:
+        """Copy float32 values of any shape, without rounding them."""
+
+    def pack_matrix(self, weights: LinearWeights) -> Matrix:
+        """Copy a matrix and its bias, or a stack of them, rounded to the model's dtype."""
+
+    def pack_gated(self, weights: LinearWeights) -> Matrix:
+        """Like `pack_matrix`, for outputs that are the gate's and then the up-projection's."""
+
+    def embed(self, table: Matrix, scale: float) -> Rows:
+        """table[token] * scale"""
+
+    def rms_norm(self, x: Rows, weight: Vector) -> Rows:
+        """x / sqrt(mean(x * x) + the model's norm_epsilon) * weight"""
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+        """x @ matrix.T + its bias"""
+
+    def gated_linear(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        """The activation of the two halves of `linear`."""
+
+    def add(self, residual: Rows, x: Rows, scale: float) -> Rows:
+        """residual + x * scale. May overwrite `residual`, which is never `x`."""
+
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, scale: float) -> Rows:
+        """`add` of `linear`. May overwrite `residual`, which is never `x`."""
+
+    def attention(self, qkv: Rows, attention: Attention[Vector]) -> Rows:
+        """Normalise and rotate queries and keys, cache keys and values, and attend causally.
+
+        May overwrite `qkv`.
+        """
+
+    def experts(self, x: Rows, experts: Experts[Matrix]) -> Rows:
+        """The weighted sum of each row's experts.
+
+        A row chooses those with the greatest router logits, and a tie goes to the lower expert.
+        Their weights are a softmax of the logits. They are summed in an order that depends on the
+        row alone. A row of NaN gives NaN, and disturbs no other.
+        """
+
+    def logits(self, x: Rows, head: Matrix, scale: float, softcap: float | None) -> Rows:
+        """`linear` in float32, times `scale`, and then softcap * tanh(that / softcap)."""
+
+
+class Model(Protocol[Rows]):
+    """A chain of operations. A backend may run it at every step, or record it once."""
+
+    def hidden_states(self) -> Rows:
+        """The last layer's result for each row of the step, `hidden_size` wide."""
+
+    def logits(self, x: Rows) -> Rows:
+        """For some rows of the hidden states. It ends in `Ops.logits`."""
+
+
+class ModelBuilder(Protocol):
+    def __call__(self, ops: Ops[Rows, Matrix, Vector], /) -> Model[Rows]:
+        """Pack a model's weights for `ops`."""

@@ -1,0 +1,77 @@
+"""The families that the native engine runs, and choosing one for a `config.json`."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tokenway.errors import ConfigError, quoted
+from tokenway_worker.native.models.config import Config, unsupported
+from tokenway_worker.native.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    """As in `config.json`. It also names the file in `families/` that has its `read`."""
+    architecture: str
+    title: str
+    checked_with: str = ""
+    """A trained checkpoint that the tests compare with transformers."""
+
+
+FAMILIES = (
+    Family("llama", "LlamaForCausalLM", "Llama 2 and 3", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    Family("mistral", "MistralForCausalLM", "Mistral"),
+    Family("qwen2", "Qwen2ForCausalLM", "Qwen2 and 2.5"),
+    Family("qwen3", "Qwen3ForCausalLM", "Qwen3"),
+)
+
+
+def read_spec(values: Mapping[str, object]) -> ModelSpec:
+    """Raises `ConfigError`, with the cause, for a model that the engine cannot compute."""
+    config = Config(values)
+    family = _family(config)
+    if config.get("quantization_config"):
+        raise unsupported("quantized weights (quantization_config)")
+    module = importlib.import_module(f"{__package__}.families.{family.model_type}")
+    spec: ModelSpec = module.read(config)
+    return spec
+
+
+def context_length(spec: ModelSpec, wanted: int | None) -> int:
+    """Within its window, sliding attention is ordinary attention."""
+    window = spec.layers[0].attention.window or spec.max_positions
+    if wanted is None:
+        return min(window, spec.max_positions)
+    if wanted > spec.max_positions:
+        raise ConfigError(
+            f"max_model_len is {wanted}, but the model's max_position_embeddings is "
+            f"{spec.max_positions}"
+        )
+    if wanted > window:
+        raise unsupported(f"a max_model_len above the model's sliding_window of {window}")
+    return wanted
+
+
+def limit_context(spec: ModelSpec, length: int) -> ModelSpec:
+    """The spec for sequences of at most `length`, without the windows that would hide nothing."""
+    layers = []
+    for layer in spec.layers:
+        window = layer.attention.window
+        if window is not None and window >= length:
+            layers.append(replace(layer, attention=replace(layer.attention, window=None)))
+        else:
+            layers.append(layer)
+    return replace(spec, layers=tuple(layers))
+
+
+def _family(config: Config) -> Family:
+    if config.section("auto_map").has("AutoModelForCausalLM"):
+        raise unsupported("a model that needs its own code (auto_map)")
+    names = config.get("architectures")
+    for family in FAMILIES:
+        if isinstance(names, list) and names[:1] == [family.architecture]:
+            return family
+        if not names and config.get("model_type") == family.model_type:
+            return family
+    raise unsupported(f"the architecture {quoted(names or config.get('model_type'))}")
