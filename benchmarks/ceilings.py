@@ -1,12 +1,16 @@
 """What a device can do at best, and what that allows a model."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from tokenway_worker.native.models.architecture import Architecture
+from tokenway_worker.native.models.sizes import layer_parameters_read
+from tokenway_worker.native.models.spec import ModelSpec
+
+_ELEMENT_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -17,40 +21,45 @@ class Ceilings:
     @classmethod
     def measure(cls, device: str) -> "Ceilings":
         """With torch's own sum and matrix product, taking the best of many runs."""
-        is_gpu = device == "cuda"
-        side, memory = (
-            8192 if is_gpu else 2048,
-            torch.ones(2**30 if is_gpu else 2**27, device=device),
-        )
+        if device == "cuda":
+            memory = torch.ones(2**30, device=device)
+            flops = _flops(8192, torch.bfloat16, device)
+        else:
+            memory = torch.ones(2**27)
+            flops = max(_flops(2048, dtype, device) for dtype in (torch.bfloat16, torch.float32))
+        return cls(memory.nbytes / _best_seconds(memory.sum), flops)
 
-        def best(work: Callable[[], torch.Tensor]) -> float:
-            times = []
-            for _ in range(15):
-                began = time.perf_counter()
-                work().flatten()[0].item()
-                times.append(time.perf_counter() - began)
-            return min(times)
-
-        dtypes = (torch.bfloat16,) if is_gpu else (torch.bfloat16, torch.float32)
-        squares = [torch.randn(side, side, device=device).to(dtype) for dtype in dtypes]
-        product = min(best(lambda square=square: square @ square.T) for square in squares)  # type: ignore[misc]
-        return cls(memory.nbytes / best(memory.sum), 2 * side**3 / product)
-
-    def step_seconds(self, shape: Architecture, rows: int, context: float) -> float:
+    def step_seconds(self, spec: ModelSpec, rows: int, context: float) -> float:
         """One decode step in a 16-bit dtype: the weights once, and each row's keys and values."""
-        weights = _layer_weights(shape) + shape.vocab_size * shape.hidden_size
-        cache_bytes = rows * context * shape.layers * shape.kv_heads * shape.head_dim * 4
-        products = 2 * weights * max(1 / self.bytes_per_second, rows / self.flops)
+        head = spec.vocab_size * spec.hidden_size
+        weight_bytes = _ELEMENT_BYTES * (layer_parameters_read(spec, rows) + head)
+        operations = 2 * rows * (layer_parameters_read(spec, 1) + head)
+        products = max(weight_bytes / self.bytes_per_second, operations / self.flops)
+        cache_bytes = rows * sum(_visible(spec, context)) * 2 * spec.kv_width * _ELEMENT_BYTES
         return products + cache_bytes / self.bytes_per_second
 
-    def tokens_per_second(self, shape: Architecture, rows: int, prompt: int, output: int) -> float:
-        attention = 2 * shape.layers * shape.heads * shape.head_dim * prompt**2
-        prefill = rows * (2 * _layer_weights(shape) * prompt + attention) / self.flops
-        return (
-            rows * output / (prefill + output * self.step_seconds(shape, rows, prompt + output / 2))
-        )
+    def tokens_per_second(self, spec: ModelSpec, rows: int, prompt: int, output: int) -> float:
+        pairs = sum(seen * (prompt - seen / 2) for seen in _visible(spec, prompt))
+        operations = 2 * layer_parameters_read(spec, 1) * prompt + 4 * spec.query_width * pairs
+        prefill = rows * operations / self.flops
+        decode = output * self.step_seconds(spec, rows, prompt + output / 2)
+        return rows * output / (prefill + decode)
 
 
-def _layer_weights(shape: Architecture) -> int:
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    return shape.layers * shape.hidden_size * (attention + 3 * shape.intermediate_size)
+def _visible(spec: ModelSpec, context: float) -> list[float]:
+    """How much of a context each layer attends to."""
+    return [min(context, layer.attention.window or context) for layer in spec.layers]
+
+
+def _flops(side: int, dtype: torch.dtype, device: str) -> float:
+    square = torch.randn(side, side, device=device).to(dtype)
+    return 2 * side**3 / _best_seconds(functools.partial(torch.mm, square, square.T))
+
+
+def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(15):
+        began = time.perf_counter()
+        work().flatten()[0].item()  # Waits for the device.
+        times.append(time.perf_counter() - began)
+    return min(times)

@@ -22,7 +22,7 @@ from tokenway_tools.bench.results import plots
 from tokenway_tools.bench.results.result_file import describe_machine
 from tokenway_tools.tables import print_table
 from tokenway_worker.checkpoint import files as checkpoint
-from tokenway_worker.native.models.architecture import read_architecture
+from tokenway_worker.native.models.registry import read_spec
 
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 _POOL_BYTES = 10**9  # The default KV pool is the only mapping this large.
@@ -106,9 +106,7 @@ def main() -> None:
             ceilings = Ceilings.measure("cpu")
             for workload in args.workloads:
                 at_once, _, prompt, output = shape = WORKLOADS[workload]
-                limit = ceilings.tokens_per_second(
-                    read_architecture(config), at_once, prompt, output
-                )
+                limit = ceilings.tokens_per_second(read_spec(config), at_once, prompt, output)
                 speeds[workload, "limit"].append(limit)
                 for name in list(contenders)[:: -1 if round_number % 2 else 1]:
                     speeds[workload, name].append(measure(name, *shape.flags)["output_throughput"])

@@ -12,9 +12,9 @@ import torch
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_tools.tables import print_table
-from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.models.architecture import Architecture, Rope
-from tokenway_worker.native.runner.batch import Ints
+from tokenway_worker.native.arrays import Ints
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.models.spec import ModelSpec
 from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.interface import SampleBatch, Sampled
 from tokenway_worker.native.sampling.request import Request
@@ -23,9 +23,7 @@ from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimi
 
 
 class _NoBackend:
-    layout = Layout(
-        Architecture(49152, 1, 1, 1, 1, 1, 2, 1, Rope(1), 1), torch.float32, 16, 2**17, 2**20, 2560
-    )
+    layout = Layout(ModelSpec(49152, 1, 1, 1, 2, 1, ()), torch.float32, 16, 2**17, 2**20, 2560)
 
     def forward(self, _batch: object) -> None:
         """The time of a step is then all the engine's own."""

@@ -37,7 +37,7 @@ def backends(tiny):
 
 def draw(backend, jobs, logits=LOGITS):
     batch = sample_batch([Request(0, each) for each in jobs], VOCAB_SIZE)
-    rows = logits.expand(len(jobs), -1).contiguous().to(getattr(backend, "device", "cpu"))
+    rows = logits.expand(len(jobs), -1).contiguous().to(backend.cache.device)
     return backend.sample(rows, batch)()
 
 

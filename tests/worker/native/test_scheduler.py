@@ -13,12 +13,13 @@ def scheduler(blocks=100, sequences=8, tokens=64, **limits):
 def step(on):
     plan = on.plan()
     on.commit(plan)
-    for sequence, _, end in plan.spans:
+    for span in plan.spans:
+        sequence, end = span.sequence, span.end
         if end == len(sequence.tokens):
             sequence.tokens.append(0)
             if len(sequence.tokens) == sequence.max_length:
                 on.remove(sequence)
-    on.pool.check(block for sequence in on.running for block in sequence.blocks)
+    on.pool.check(block for sequence in on.running for block in sequence.block_tables[0])
     return plan
 
 
@@ -48,10 +49,10 @@ def test_any_traffic_ends_with_every_block_returned(events, budget, caching):
             on.remove(sequences[event])
         oldest, has_work = next(iter(on.running), None), bool(on.running or on.waiting)
         plan = step(on)
-        assert sum(end - start for _, start, end in plan.spans) <= budget
+        assert sum(span.end - span.start for span in plan.spans) <= budget
         assert len(plan.spans) <= 4
         assert bool(plan.spans) == has_work
-        assert oldest is None or plan.spans[0][0] is oldest
+        assert oldest is None or plan.spans[0].sequence is oldest
     assert (on.pool.available, on.pending_tokens()) == (8, 0)
 
 
