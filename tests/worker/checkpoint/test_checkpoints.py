@@ -1,8 +1,6 @@
 """Checkpoints load whole, or are refused by name."""
 
-import http.server
 import json
-import threading
 
 import pytest
 import safetensors.torch
@@ -11,7 +9,6 @@ from grpc import StatusCode
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import checkpoints, engines
-from tests.support.programs import tokenway
 from tests.support.stepping import Driver, job, load_backend, random_ids
 from tokenway import ConfigError, TokenwayError
 from tokenway.v1 import inference_pb2 as pb
@@ -85,7 +82,6 @@ def test_what_cannot_be_computed_is_refused_by_name(tiny, tmp_path, config, name
         ("generation_config", "eos_token_id", [2, 3.5]),
         ("generation_config", "eos_token_id", 2**40),
         ("tokenizer_config", "chat_template", [{"template": "x"}]),
-        ("model.safetensors.index", "weight_map", ["model.safetensors"]),
     ],
 )
 def test_a_mistyped_setting_of_a_checkpoint_is_named(tiny, tmp_path, file, key, value):
@@ -168,27 +164,3 @@ def test_completions_work_without_a_usable_template(tmp_path, template):
     assert text.encode("the", True) == checkpoints.sentencepiece_tokenizer().encode("the").ids
     with pytest.raises(TokenwayError, match=r"INVALID_ARGUMENT.*template"):
         chat_ids(text, role="user")
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-
-@pytest.mark.parametrize(
-    ("model", "advice"), [("a/gated", "accept its terms"), ("a/misspelt", "check the name")]
-)
-def test_a_model_that_the_hub_refuses(tmp_path, model, advice):
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        done = tokenway("worker", model, "--port", 0, env=env)
-        hub.shutdown()
-    assert done.returncode == 2
-    assert all(part in done.stderr for part in (model, advice, "HF_TOKEN"))
-    assert "Traceback" not in done.stderr

@@ -3,20 +3,18 @@
 import hashlib
 import json
 import re
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
-from tokenway.errors import ConfigError, ServiceError, printable
+from tokenway.errors import ConfigError, printable
 from tokenway_common.config.reading.files import as_object, read_json
+from tokenway_worker.checkpoint import hub
+from tokenway_worker.checkpoint.file_digest import file_digest
 
 TEXT_FILES = (
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -42,31 +40,7 @@ def locate(
         raise ConfigError(f"{name}: a model is a folder or a Hub repository, not a file")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model, re.ASCII):
         raise ConfigError(f"{name}: no such folder")
-    if not sys.stderr.isatty():
-        disable_progress_bars()  # Standard error then holds JSON lines.
-    try:
-        folder = huggingface_hub.snapshot_download(
-            model, revision=revision, cache_dir=cache, allow_patterns=list(patterns)
-        )
-    except hub_errors.GatedRepoError:
-        raise ConfigError(
-            f"{name} is gated: accept its terms on huggingface.co, and set HF_TOKEN to a token "
-            "of that account"
-        ) from None
-    except hub_errors.RevisionNotFoundError:
-        raise ConfigError(f"{name} has no revision {revision!r}") from None
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        raise ConfigError(
-            f"{name} is neither a folder nor a model on the Hugging Face Hub: check the name, "
-            "and set HF_TOKEN if the model is private"
-        ) from None
-    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-        cause = str(error.__cause__ or error).partition("\n")[0]
-        raise ServiceError(
-            f"cannot download {name}, and it is not in the cache: check the name, the network "
-            f"and HF_TOKEN ({cause})"
-        ) from None
-    return Path(folder)
+    return hub.download(model, patterns, revision, cache)
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
@@ -74,7 +48,18 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 
 def read_model_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    refuse_adapter(folder)
     return _read_metadata(folder / "config.json") | overrides
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply the adapter, so to ignore it is to serve another model."""
+    path = folder / "adapter_config.json"
+    if path.exists():
+        raise ConfigError(
+            f"{printable(path)}: adapters are not supported. Merge it into its base model with "
+            "peft's merge_and_unload, and serve a folder that has no adapter_config.json"
+        )
 
 
 def _read_metadata(path: Path) -> dict[str, Any]:
@@ -82,7 +67,9 @@ def _read_metadata(path: Path) -> dict[str, Any]:
 
 
 def shard_index(folder: Path) -> dict[str, Path]:
-    """The file of each tensor, if the weights are sharded."""
+    """The file of each tensor, if they are sharded. As in transformers, a whole file wins."""
+    if (folder / "model.safetensors").exists():
+        return {}
     path = folder / "model.safetensors.index.json"
     index = read_optional_json(path).get("weight_map", {})
     if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
@@ -91,31 +78,24 @@ def shard_index(folder: Path) -> dict[str, Path]:
 
 
 def safetensors_files(folder: Path) -> list[Path]:
+    whole = folder / "model.safetensors"
+    if whole.exists():
+        return [whole]
     return sorted(set(shard_index(folder).values()) or folder.glob("model*.safetensors"))
 
 
 def weights_digest(folder: Path, config: dict[str, Any], is_dummy: bool) -> str:
     """The same under every engine, so that one engine can continue another's answer."""
-    others = (
-        file for suffix in ("safetensors", "bin", "gguf") for file in folder.glob(f"*.{suffix}")
-    )
-    files = [file for file in safetensors_files(folder) if file.exists()] or sorted(others)
-    return digest_of(
-        "dummy" if is_dummy else _file_digests(files), json.dumps(config, sort_keys=True)
-    )
+    content = "dummy" if is_dummy else [file_digest(file) for file in _weight_files(folder)]
+    return digest_of(content, json.dumps(config, sort_keys=True))
 
 
-def _file_digests(files: Iterable[Path]) -> list[str]:
-    """SHA-256 of each file. The Hub's cache names a large file by it, which saves reading it."""
-    digests = []
-    for file in files:
-        target = file.resolve()
-        if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
-            digests.append(target.name)
-        else:
-            with target.open("rb") as content:
-                digests.append(hashlib.file_digest(content, "sha256").hexdigest())
-    return digests
+def _weight_files(folder: Path) -> list[Path]:
+    files = [file for file in safetensors_files(folder) if file.exists()]
+    if not files:  # Other engines read other formats.
+        for suffix in ("safetensors", "bin", "gguf"):
+            files += folder.glob(f"*.{suffix}")
+    return sorted(files)
 
 
 def digest_of(*parts: object) -> str:

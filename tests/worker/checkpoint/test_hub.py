@@ -1,0 +1,63 @@
+"""A download that fails says which model, why, and how to choose another."""
+
+import http.server
+import threading
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from tests.support import checkpoints
+from tokenway.errors import ConfigError, ServiceError
+from tokenway_worker.checkpoint import files, hub
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if "silent" in self.path:
+            self.server.test_has_ended.wait(20)
+            return
+        self.send_response(503 if "down" in self.path else 401)
+        if "down" not in self.path:
+            self.send_header(
+                "X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound"
+            )
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+@pytest.fixture(autouse=True)
+def failing_hub(monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.test_has_ended = threading.Event()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+        monkeypatch.setattr(hub, "_ANSWER_SECONDS", 0.5)
+        yield
+        server.test_has_ended.set()
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "cause"),
+    [
+        ("a/gated", ConfigError, "accept its terms"),
+        ("a/misspelt", ConfigError, "check the name"),
+        ("a/down", ServiceError, "503"),
+        ("a/silent", ServiceError, "timed out"),
+    ],
+)
+def test_a_failed_download_names_the_model_and_the_way_out(tmp_path, model, error, cause):
+    with pytest.raises(error, match=f"{model}.*{cause}.*make run MODEL="):
+        files.locate(model, files.TEXT_FILES, cache=str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["down", "silent"])
+def test_a_cached_model_needs_no_hub(tiny, tmp_path, name):
+    repository = tmp_path / f"models--a--{name}"
+    snapshot = checkpoints.copy(tiny, repository / "snapshots" / ("c" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("c" * 40)
+    assert files.locate(f"a/{name}", files.TEXT_FILES, cache=str(tmp_path)) == snapshot
