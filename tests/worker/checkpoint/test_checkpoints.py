@@ -57,12 +57,11 @@ def test_a_damaged_shard_is_named_with_a_tensor(tmp_path, damage):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn.*--engine vllm"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional.*--engine vllm"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*--engine vllm"),
-        ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM.*--engine vllm"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code.*--engine vllm"),
-        ({"architectures": ["MistralForCausalLM"], "sliding_window": 64}, "sliding_window of 64"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
+        ({"model_type": "mistral", "sliding_window": 64}, "sliding_window of 64"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"max_position_embeddings": 100}, "max_position_embeddings is 100"),

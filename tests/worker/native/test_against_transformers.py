@@ -18,6 +18,13 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
 MODELS = {
     "llama2": ("Llama", {"num_key_value_heads": 4}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -33,6 +40,7 @@ MODELS = {
             "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
         },
     ),
+    "llama with yarn": ("Llama", {"rope_parameters": YARN}),
     "mistral": ("Mistral", {"head_dim": 24, "sliding_window": None}),
     "qwen2": ("Qwen2", {"shard_size": "100KB"}),
     "qwen3": ("Qwen3", {"head_dim": 48, "num_key_value_heads": 1}),

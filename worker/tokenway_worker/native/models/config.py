@@ -13,10 +13,13 @@ def unsupported(what: str) -> ConfigError:
 
 
 class Config:
-    """A null counts as an absent key, unless a family asks `has` or `optional_count`."""
+    """A null counts as an absent key, except that it beats `with_defaults`."""
 
     def __init__(self, values: Mapping[str, object]) -> None:
         self.values = values
+
+    def with_values(self, **values: object) -> "Config":
+        return Config({**self.values, **values})
 
     def with_defaults(self, **defaults: object) -> "Config":
         """Checkpoints leave out what equals their family's default in transformers."""
@@ -50,11 +53,31 @@ class Config:
     def optional_count(self, key: str) -> int | None:
         return self.count(key) if self.has(key) else None
 
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.has(key) else None
+
+    def entries(self, key: str, length: int | None = None) -> list[object]:
+        entries = self.get(key) or []
+        if not isinstance(entries, list):
+            raise self.invalid(key, "a list")
+        if length is not None and len(entries) != length:
+            raise self.invalid(key, f"a list of {length}")
+        return entries
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        return tuple(Config({key: entry}).number(key) for entry in self.entries(key, length))
+
     def section(self, key: str) -> "Config":
         values = self.get(key) or {}
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
         return Config(values)
+
+    def refuse(self, *keys: str) -> None:
+        """For keys that change the arithmetic in a way that the engine does not implement."""
+        for key in keys:
+            if self.get(key):
+                raise unsupported(f"{key} in config.json")
 
     def invalid(self, key: str, expected: str) -> ConfigError:
         return ConfigError(f"config.json: {key} must be {expected}, not {quoted(self.get(key))}")

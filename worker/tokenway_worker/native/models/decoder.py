@@ -2,6 +2,8 @@
 
 from typing import Generic
 
+import torch
+
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.ops import Experts, Matrix, Ops, Rows, Vector
 from tokenway_worker.native.models.parameters import Layer, ParameterLoader
@@ -13,9 +15,12 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         self._spec = layout.spec
         self._ops = ops
         self._parameters = ParameterLoader(layout, weights, ops).load()
+        self._embedding_scale = layout.spec.embedding_scale
+        if layout.spec.rounds_embedding_scale:
+            self._embedding_scale = torch.tensor(self._embedding_scale, dtype=layout.dtype).item()
 
     def hidden_states(self) -> Rows:
-        x = self._ops.embed(self._parameters.embedding, self._spec.embedding_scale)
+        x = self._ops.embed(self._parameters.embedding, self._embedding_scale)
         for layer in self._parameters.layers:
             x = self._add_attention(x, layer)
             x = self._add_mlp(x, layer)

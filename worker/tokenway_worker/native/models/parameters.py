@@ -9,8 +9,15 @@ from torch import Tensor
 
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.ops import Attention, Experts, Matrix, Ops, Rows, Vector
-from tokenway_worker.native.models.rope_table import rope_table
-from tokenway_worker.native.models.spec import Activation, ExpertStorage, MlpSpec, QkNorm, Routing
+from tokenway_worker.native.models.rope_table import head_order, rope_table
+from tokenway_worker.native.models.spec import (
+    Activation,
+    AttentionSpec,
+    ExpertStorage,
+    MlpSpec,
+    QkNorm,
+    Routing,
+)
 from tokenway_worker.native.weights.linear import LinearWeights
 from tokenway_worker.native.weights.sources import Weights
 
@@ -60,15 +67,15 @@ class ParameterLoader(Generic[Rows, Matrix, Vector]):
         # The largest matrices go first, while there is most room for a second copy.
         embedding, head = self._embedding_and_head()
         layers = [self._layer(index) for index in range(len(self._spec.layers))]
-        final_norm = self._norm(f"{self._names.body}.norm", self._spec.hidden_size)
+        final_norm = self._norm("model.norm")
         self._weights.check_all_taken()
         return Parameters(embedding, head, layers, final_norm)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
         shape = (self._spec.vocab_size, self._spec.hidden_size)
-        table = self._weights.take(f"{self._names.body}.embed_tokens.weight", *shape)
+        table = self._weights.take("model.embed_tokens.weight", *shape)
         embedding = self._ops.pack_matrix(LinearWeights(table))
-        name = f"{self._names.head}.weight"
+        name = "lm_head.weight"
         if self._spec.ties_embeddings and name not in self._weights:
             return embedding, embedding
         head = self._weights.take(name, *shape)
@@ -78,12 +85,11 @@ class ParameterLoader(Generic[Rows, Matrix, Vector]):
         return embedding, self._ops.pack_matrix(LinearWeights(head))
 
     def _layer(self, index: int) -> Layer[Matrix, Vector]:
-        spec = self._spec
-        layer = spec.layers[index]
-        prefix = f"{self._names.body}.layers.{index}"
+        layer = self._spec.layers[index]
+        prefix = f"model.layers.{index}"
 
         def norm(name: str | None) -> Vector | None:
-            return None if name is None else self._norm(f"{prefix}.{name}", spec.hidden_size)
+            return None if name is None else self._norm(f"{prefix}.{name}")
 
         return Layer(
             attention_input_norm=norm(layer.norms.attention_input),
@@ -101,22 +107,36 @@ class ParameterLoader(Generic[Rows, Matrix, Vector]):
         attention = spec.layers[index].attention
         widths = (spec.query_width, spec.kv_width, spec.kv_width)
         qkv = self._fused(prefix, self._names.qkv, widths, attention.has_qkv_bias)
+        order = head_order(attention.rope, spec.head_dim)
+        if order is not None:
+            heads = torch.arange(spec.qkv_width).view(-1, spec.head_dim)
+            rotated_heads = spec.heads + spec.kv_heads
+            heads[:rotated_heads] = heads[:rotated_heads, order]
+            qkv = qkv.select_outputs(heads.flatten())
         return self._ops.pack_matrix(qkv)
 
     def _attention(self, prefix: str, index: int) -> Attention[Vector]:
         spec = self._spec
         attention = spec.layers[index].attention
-        q_norm = k_norm = sinks = None
-        if attention.qk_norm is QkNorm.EACH_HEAD:
-            q_norm = self._norm(f"{prefix}.self_attn.q_norm", spec.head_dim)
-            k_norm = self._norm(f"{prefix}.self_attn.k_norm", spec.head_dim)
-        elif attention.qk_norm is QkNorm.ALL_HEADS:
-            q_norm = self._norm(f"{prefix}.self_attn.q_norm", spec.query_width)
-            k_norm = self._norm(f"{prefix}.self_attn.k_norm", spec.kv_width)
+        q_norm = self._qk_norm(f"{prefix}.self_attn.q_norm", attention, spec.query_width)
+        k_norm = self._qk_norm(f"{prefix}.self_attn.k_norm", attention, spec.kv_width)
+        sinks = None
         if attention.has_sinks:
             sinks = self._ops.pack_vector(self._vector(f"{prefix}.self_attn.sinks", spec.heads))
         place = self._layout.kv.places[index]
         return Attention(attention, place, self._rope_tables[attention.rope], q_norm, k_norm, sinks)
+
+    def _qk_norm(self, name: str, attention: AttentionSpec, width: int) -> Vector | None:
+        head_dim = self._spec.head_dim
+        if attention.qk_norm is QkNorm.NONE:
+            return None
+        weight = self._norm_weight(
+            name, width if attention.qk_norm is QkNorm.ALL_HEADS else head_dim
+        )
+        order = head_order(attention.rope, head_dim)
+        if order is not None:
+            weight = weight.view(-1, head_dim)[:, order].flatten()
+        return self._ops.pack_vector(weight)
 
     def _output(self, prefix: str, has_bias: bool) -> Matrix:
         shape = (self._spec.hidden_size, self._spec.query_width)
@@ -189,8 +209,11 @@ class ParameterLoader(Generic[Rows, Matrix, Vector]):
         bias = self._weights.take(f"{name}.bias", *shape[:-1]) if has_bias else None
         return LinearWeights(data, bias)
 
-    def _norm(self, name: str, size: int) -> Vector:
-        return self._ops.pack_vector(self._vector(f"{name}.weight", size) + self._spec.norm_offset)
+    def _norm(self, name: str) -> Vector:
+        return self._ops.pack_vector(self._norm_weight(name, self._spec.hidden_size))
+
+    def _norm_weight(self, name: str, size: int) -> Tensor:
+        return self._vector(f"{name}.weight", size) + self._spec.norm_offset
 
     def _vector(self, name: str, size: int) -> Tensor:
         """In float32, with the values that the model's dtype holds."""

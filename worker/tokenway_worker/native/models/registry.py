@@ -30,9 +30,12 @@ FAMILIES = (
 def read_spec(values: Mapping[str, object]) -> ModelSpec:
     """Raises `ConfigError`, with the cause, for a model that the engine cannot compute."""
     config = Config(values)
-    family = _family(config)
+    family = find_family(values)
     if config.get("quantization_config"):
         raise unsupported("quantized weights (quantization_config)")
+    config.refuse("per_layer_config", "use_bidirectional_attention")
+    if config.get("is_causal") is False:
+        raise unsupported("is_causal set to false")
     module = importlib.import_module(f"{__package__}.families.{family.model_type}")
     spec: ModelSpec = module.read(config)
     return spec
@@ -40,7 +43,7 @@ def read_spec(values: Mapping[str, object]) -> ModelSpec:
 
 def context_length(spec: ModelSpec, wanted: int | None) -> int:
     """Within its window, sliding attention is ordinary attention."""
-    window = spec.layers[0].attention.window or spec.max_positions
+    window = min(layer.attention.window or spec.max_positions for layer in spec.layers)
     if wanted is None:
         return min(window, spec.max_positions)
     if wanted > spec.max_positions:
@@ -65,13 +68,18 @@ def limit_context(spec: ModelSpec, length: int) -> ModelSpec:
     return replace(spec, layers=tuple(layers))
 
 
-def _family(config: Config) -> Family:
+def find_family(values: Mapping[str, object]) -> Family:
+    """As in transformers, `model_type` decides. Without a known one, `architectures` does."""
+    config = Config(values)
+    names = [str(name) for name in config.entries("architectures")]
+    if names and not names[0].endswith(("ForCausalLM", "ForConditionalGeneration")):
+        raise unsupported(f"the architecture {quoted(names[0])}")
+    for family in FAMILIES:
+        if config.get("model_type") == family.model_type:
+            return family
     if config.section("auto_map").has("AutoModelForCausalLM"):
         raise unsupported("a model that needs its own code (auto_map)")
-    names = config.get("architectures")
     for family in FAMILIES:
-        if isinstance(names, list) and names[:1] == [family.architecture]:
+        if names[:1] == [family.architecture]:
             return family
-        if not names and config.get("model_type") == family.model_type:
-            return family
-    raise unsupported(f"the architecture {quoted(names or config.get('model_type'))}")
+    raise unsupported(f"the architecture {quoted(names[0] if names else config.get('model_type'))}")

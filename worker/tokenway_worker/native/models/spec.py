@@ -85,8 +85,6 @@ class ExpertStorage(enum.Enum):
 class TensorNames:
     """Where a checkpoint fuses the parts of a projection, the tuple has a single name."""
 
-    body: str = "model"
-    head: str = "lm_head"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     router: str = "mlp.gate"
@@ -96,6 +94,8 @@ class TensorNames:
     )
     expert_down: str = "mlp.experts.{expert}.down_proj"
     expert_storage: ExpertStorage = ExpertStorage.SEPARATE
+    renamed: tuple[tuple[str, str], ...] = ()
+    """Prefixes that a checkpoint may use, each with Llama's prefix for the same tensors."""
     unused: tuple[str, ...] = ()
     """Prefixes of tensors that text does not need, such as a vision tower's."""
 
@@ -113,6 +113,8 @@ class ModelSpec:
     norm_offset: float = 0.0
     """Added to every norm's stored weight."""
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False
+    """Whether that is first rounded to the model's dtype."""
     residual_scale: float = 1.0
     """Multiplies each branch before it joins the residual stream."""
     logit_scale: float = 1.0

@@ -1,75 +1,116 @@
 """The keys of `config.json` that mean the same in most families."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from tokenway.errors import ConfigError, quoted
 from tokenway_worker.native.models.config import Config, unsupported
-from tokenway_worker.native.models.rope import LinearScaling, Llama3Scaling, Rope, Scaling
-from tokenway_worker.native.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from tokenway_worker.native.models.rope import Rope
+from tokenway_worker.native.models.rope_config import read_rope, rope_settings
+from tokenway_worker.native.models.spec import (
+    Activation,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    Routing,
+)
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+_MOST_LAYERS = 1024
+_LARGEST_HEAD = 256
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu_new": Activation.GELU_TANH,
+}
 
 
 def read_model(config: Config, layers: Iterable[LayerSpec]) -> ModelSpec:
     heads = config.count("num_attention_heads")
-    spec = ModelSpec(
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ConfigError("config.json: num_key_value_heads must divide num_attention_heads")
+    return ModelSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
         heads=heads,
-        kv_heads=config.count("num_key_value_heads", heads),
+        kv_heads=kv_heads,
         head_dim=read_head_dim(config),
         max_positions=config.count("max_position_embeddings", 2048),
         layers=tuple(layers),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         ties_embeddings=config.flag("tie_word_embeddings"),
     )
-    if spec.heads % spec.kv_heads or spec.head_dim % 2:
-        raise ConfigError(
-            "config.json: num_key_value_heads must divide num_attention_heads, "
-            "and head_dim must be even"
-        )
-    return spec
+
+
+def read_layer_count(config: Config) -> int:
+    count = config.count("num_hidden_layers")
+    if count > _MOST_LAYERS:
+        raise config.invalid("num_hidden_layers", f"at most {_MOST_LAYERS}")
+    return count
 
 
 def read_head_dim(config: Config) -> int:
     even_share = config.count("hidden_size") // config.count("num_attention_heads")
-    return config.count("head_dim", even_share)
+    head_dim = config.count("head_dim", even_share)
+    if head_dim % 2 or head_dim > _LARGEST_HEAD:
+        raise unsupported(f"a head_dim of {head_dim}, which is odd or above {_LARGEST_HEAD}")
+    return head_dim
 
 
-def read_attention(config: Config) -> AttentionSpec:
-    return AttentionSpec(scale=1 / math.sqrt(read_head_dim(config)), rope=_read_rope(config))
+def read_attention(config: Config, rope: Rope | None = None) -> AttentionSpec:
+    """Llama's attention without biases, and with Llama's RoPE unless it is given another."""
+    scale = 1 / math.sqrt(read_head_dim(config))
+    return AttentionSpec(scale, rope or read_whole_rope(config))
 
 
-def read_mlp(config: Config) -> MlpSpec:
-    if config.get("hidden_act") not in (None, "silu"):
-        raise unsupported(f"hidden_act {quoted(config.get('hidden_act'))}")
-    return MlpSpec(config.count("intermediate_size"))
+def read_biased_attention(config: Config, rope: Rope | None = None) -> AttentionSpec:
+    """For the families in which `attention_bias` gives all four projections a bias."""
+    has_bias = config.flag("attention_bias")
+    return replace(read_attention(config, rope), has_qkv_bias=has_bias, has_output_bias=has_bias)
 
 
-def _read_rope(config: Config) -> Rope:
-    values = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    for key in ("rope_parameters", "rope_scaling"):
-        section = config.section(key)
-        if section.has("type"):  # Older checkpoints call it that.
-            values["rope_type"] = section.get("type")
-        values.update(section.values)
-    settings = Config(values)
-    if settings.get("partial_rotary_factor") not in (None, 1):
-        raise unsupported("partial_rotary_factor")
-    return Rope(settings.number("rope_theta", 10000), _read_scaling(settings))
+def read_whole_rope(config: Config, layer_type: str | None = None) -> Rope:
+    """For the families that rotate all of a head."""
+    rope = read_rope(rope_settings(config, layer_type), read_head_dim(config))
+    if rope.rotated_share != 1:
+        raise unsupported("partial_rotary_factor in this family")
+    return rope
 
 
-def _read_scaling(settings: Config) -> Scaling | None:
-    match settings.get("rope_type"):
-        case None | "default":
-            return None
-        case "linear":
-            return LinearScaling(settings.number("factor"))
-        case "llama3":
-            return Llama3Scaling(
-                settings.number("factor"),
-                settings.number("low_freq_factor"),
-                settings.number("high_freq_factor"),
-                settings.number("original_max_position_embeddings"),
-            )
-        case other:
-            raise unsupported(f"the RoPE type {quoted(other)}")
+def read_layer_types(config: Config, slides: Callable[[int], bool]) -> list[str]:
+    """`FULL` or `SLIDING` for each layer. Older files list none, and then `slides` decides."""
+    count = read_layer_count(config)
+    if not config.has("layer_types"):
+        return [SLIDING if slides(index) else FULL for index in range(count)]
+    types = [str(entry) for entry in config.entries("layer_types", count)]
+    for layer_type in types:
+        if layer_type not in (FULL, SLIDING):
+            raise unsupported(f"{quoted(layer_type)} in layer_types")
+    return types
+
+
+def with_window(attention: AttentionSpec, config: Config, layer_type: str) -> AttentionSpec:
+    if layer_type == FULL:
+        return attention
+    return replace(attention, window=config.optional_count("sliding_window"))
+
+
+def read_mlp(config: Config, activation_key: str = "hidden_act") -> MlpSpec:
+    name = str(config.get(activation_key) or "silu")
+    if name not in _ACTIVATIONS:
+        raise unsupported(f"{activation_key} {quoted(name)}")
+    return MlpSpec(config.count("intermediate_size"), _ACTIVATIONS[name])
+
+
+def read_routing(config: Config) -> Routing:
+    key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
+    routing = Routing(config.count(key), config.count("num_experts_per_tok"))
+    if routing.experts_per_token > routing.experts:
+        raise config.invalid("num_experts_per_tok", f"at most {key}")
+    return routing

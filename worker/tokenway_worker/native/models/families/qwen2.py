@@ -3,17 +3,27 @@
 from dataclasses import replace
 
 from tokenway_worker.native.models.config import Config
-from tokenway_worker.native.models.families.common import read_attention, read_mlp, read_model
-from tokenway_worker.native.models.spec import LayerSpec, ModelSpec
+from tokenway_worker.native.models.families import common
+from tokenway_worker.native.models.spec import (
+    AttentionSpec,
+    LayerSpec,
+    ModelSpec,
+)
 
 
 def read(config: Config) -> ModelSpec:
-    attention = replace(read_attention(config), window=read_window(config), has_qkv_bias=True)
-    layer = LayerSpec(attention, read_mlp(config))
-    return read_model(config, [layer] * config.count("num_hidden_layers"))
+    attention = replace(common.read_attention(config), has_qkv_bias=True)
+    return common.read_model(config, read_layers(config, attention))
 
 
-def read_window(config: Config) -> int | None:
+def read_layers(config: Config, attention: AttentionSpec) -> list[LayerSpec]:
+    """With `use_sliding_window`, the layers from `max_window_layers` on have a window."""
+    mlp = common.read_mlp(config)
     if not config.flag("use_sliding_window"):
-        return None
-    return config.with_defaults(sliding_window=4096).optional_count("sliding_window")
+        return [LayerSpec(attention, mlp)] * common.read_layer_count(config)
+    config = config.with_defaults(sliding_window=4096)
+    first = 0 if config.get("max_window_layers") == 0 else config.count("max_window_layers", 28)
+    return [
+        LayerSpec(common.with_window(attention, config, layer_type), mlp)
+        for layer_type in common.read_layer_types(config, slides=lambda index: index >= first)
+    ]
