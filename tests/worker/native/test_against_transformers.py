@@ -44,6 +44,7 @@ MODELS = {
     "mistral": ("Mistral", {"head_dim": 24, "sliding_window": None}),
     "qwen2": ("Qwen2", {"shard_size": "100KB"}),
     "qwen3": ("Qwen3", {"head_dim": 48, "num_key_value_heads": 1}),
+    "granite": ("Granite", MULTIPLIERS),
 }
 
 

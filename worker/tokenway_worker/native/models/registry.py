@@ -24,6 +24,7 @@ FAMILIES = (
     Family("mistral", "MistralForCausalLM", "Mistral"),
     Family("qwen2", "Qwen2ForCausalLM", "Qwen2 and 2.5"),
     Family("qwen3", "Qwen3ForCausalLM", "Qwen3"),
+    Family("granite", "GraniteForCausalLM", "Granite"),
 )
 
 
