@@ -26,7 +26,7 @@ from benchmarks.ceilings import Ceilings
 from tokenway_common.config.engine.sidecar import layer_of, resolve_options
 from tokenway_tools.bench.load.runner import Runner
 from tokenway_tools.tables import print_table
-from tokenway_worker.native.models.architecture import read_architecture
+from tokenway_worker.native.models.registry import read_spec
 
 _ROOT = Path(__file__).parent.parent
 _KEYS = (
@@ -61,7 +61,7 @@ _REAL = Plan(
     device="cuda",
     tests="(cuda or graphs) and not compiles",
 )
-_TOY = Plan({"toy": (16, 16, 1, 1, 1, 256)}, (1, 2), 2, 2, "float16", "cpu", "padding_rows")
+_TOY = Plan({"toy": (16, 16, 1, 1, 1, 256)}, (1, 2), 2, 2, "float16", "cpu", "graph_sizes")
 
 
 def _write_model(folder: Path, sizes: tuple[int, ...], plan: Plan) -> dict[str, Any]:
@@ -159,7 +159,7 @@ def main() -> None:
         ceilings = fresh.submit(Ceilings.measure, plan.device).result()
         for name, sizes in plan.shapes.items():
             with tempfile.TemporaryDirectory() as path:
-                shape = read_architecture(_write_model(folder := Path(path), sizes, plan))
+                shape = read_spec(_write_model(folder := Path(path), sizes, plan))
                 runs = [
                     fresh.submit(_tokenway, folder, plan, invariant) for invariant in (True, False)
                 ]

@@ -1,9 +1,11 @@
-"""The one place where Triton kernels are launched."""
+"""Where this process launches its kernels."""
 
+import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    from tokenway_worker.native.backends.cuda.cards.interface import Card
 
 
 def is_interpreted() -> bool:
@@ -11,18 +13,13 @@ def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def device_name() -> str:
-    return "cpu" if is_interpreted() else "cuda"
+@functools.cache
+def current_card() -> "Card":
+    # Imported late, so that a machine without Triton can still ask `is_interpreted`.
+    if is_interpreted():
+        from tokenway_worker.native.backends.cuda.cards.interpreter import Interpreter
 
+        return Interpreter()
+    from tokenway_worker.native.backends.cuda.cards.gpu import Gpu
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    # The compiler may fuse a product into a sum in one variant of a kernel and not in another,
-    # which would round them differently.
-    kernel[grid](*arguments, **constants, enable_fp_fusion=False)
-
-
-def to_device(host: torch.Tensor, target: torch.Tensor | None = None) -> torch.Tensor:
-    """Copy without waiting. torch keeps a pinned buffer from reuse until its copy has run."""
-    if target is None:
-        target = torch.empty_like(host, device=device_name())
-    return target.copy_(host if is_interpreted() else host.pin_memory(), non_blocking=True)
+    return Gpu()

@@ -1,0 +1,91 @@
+"""A stand-in for a card: Triton's interpreter, which runs the kernels on the CPU for tests."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from triton.runtime import KernelInterface, interpreter
+
+from tokenway_worker.native.backends.cuda.cards.interface import Card, Grid, Work
+
+
+class Interpreter(Card):
+    """Like a card, it runs nothing during a capture, and a replay runs none of the host's code."""
+
+    name = "Triton's interpreter"
+    device = torch.device("cpu")
+    architecture = name
+    capability = 90
+    checked_outputs = 2**12
+    uncached_bytes = 0
+    multiprocessors = 1
+    is_timed = False
+
+    def __init__(self) -> None:
+        interpreter.InterpreterBuilder.create_dot = _ordered_dot
+        interpreter.InterpretedFunction.__call__ = _call_from_kernel
+        self._recording: list[Work] | None = None
+
+    def launch(
+        self, kernel: KernelInterface, grid: Grid, *arguments: object, **constants: object
+    ) -> None:
+        self.call(kernel[grid], *arguments, **constants, CHAINED=False)
+
+    def call(self, operation: Callable[..., object], *arguments: object, **options: object) -> None:
+        launch = functools.partial(operation, *arguments, **options)
+        if self._recording is None:
+            _run([launch])
+        else:
+            self._recording.append(launch)
+
+    def capture(self, works: Sequence[Work]) -> list[Work]:
+        return [functools.partial(_run, self._record(work)) for work in works]
+
+    def seconds(self, work: Work) -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    def _record(self, work: Work) -> list[Work]:
+        self._recording = []
+        try:
+            work()
+            return self._recording
+        finally:
+            self._recording = None
+
+
+def _run(launches: list[Work]) -> None:
+    with np.errstate(all="ignore"):  # A card is silent about infinities in unused lanes too.
+        for launch in launches:
+            launch()
+
+
+def _call_from_kernel(
+    function: interpreter.InterpretedFunction, *arguments: object, **options: object
+) -> object:
+    """The interpreter would patch Triton's language anew at each call, for a third of its time."""
+    if function.fn not in function.rewritten_fn:
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **options)
+
+
+def _ordered_dot(
+    _builder: object,
+    left: interpreter.TensorHandle,
+    right: interpreter.TensorHandle,
+    total: interpreter.TensorHandle,
+    *_precision: object,
+) -> interpreter.TensorHandle:
+    """Add the terms to the accumulator in order, as a card does.
+
+    The interpreter would call BLAS, whose order depends on the tile and on a row's place in it.
+    """
+    terms = np.empty((1 + len(right.data), *total.data.shape), np.float32)
+    terms[0] = total.data
+    columns = np.ascontiguousarray(left.data.T, np.float32)
+    rows = np.ascontiguousarray(right.data, np.float32)
+    np.multiply(columns[:, :, None], rows[:, None, :], out=terms[1:])
+    return interpreter.TensorHandle(terms.sum(0), total.dtype.scalar)

@@ -1,0 +1,352 @@
+"""Paged attention from a work list, with the same bits for a row in any step.
+
+Keys are read in tiles, and tiles are gathered in splits, both aligned to absolute position. Each
+split is summed from an empty state, and a row's splits are merged in order. There are two ways to
+do that, with the same arithmetic:
+
+- A long span is cut into tiles of rows, and one program *walks* through all splits for each.
+- A short span, such as one token being decoded, gets a program for each *split*, so that a long
+  context spreads over the card. The partial results are then merged by a kernel of their own.
+
+A layer's pool is [keys, values][KV head][slot][dimension].
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenway_worker.native.backends.cuda.cards.interface import Card
+from tokenway_worker.native.backends.cuda.kernels.chaining import await_inputs
+from tokenway_worker.native.backends.cuda.kernels.epilogue import softcap
+from tokenway_worker.native.backends.cuda.kernels.softmax import (
+    Softmax,
+    add_keys,
+    average,
+    merge,
+    no_keys,
+    only_sinks,
+)
+
+ITEM_WORDS = 6
+"""An item: first row, rows, first position, place in a block table, split, and first record."""
+_ITEM_WORDS = tl.constexpr(ITEM_WORDS)
+_MERGED_HEADS = 4
+_SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 8
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """All that decides the bits of a layer's attention."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    block_size: int
+    keys: int
+    """The keys in a tile."""
+    split: int
+    """The keys in a split."""
+    scale: float
+    softcap: float | None
+    window: int | None
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def padded_dim(self) -> int:
+        return max(16, int(triton.next_power_of_2(self.dim)))
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    """The queries that one program takes: all heads of a group, for as many rows as fit."""
+
+    queries: int
+    stages: int
+    warps: int = 4
+
+
+class WorkList(NamedTuple):
+    """A step's work for the layers that have one window, on the card."""
+
+    walks: Tensor
+    """The number of items, and then the items."""
+    splits: Tensor
+    """Likewise. An item leaves its rows' partial results in consecutive records."""
+    merges: Tensor
+    """For each row: its first record, the distance between its records, and their number."""
+    blocks: Tensor
+    """The length of a block table, and then the tables. Each lists all sequences in turn."""
+
+
+class Partials(NamedTuple):
+    """Memory for the partial results of splits."""
+
+    totals: Tensor
+    """[record][head][dimension]"""
+    statistics: Tensor
+    """[record][head][peak, mass]"""
+
+
+class _Item(NamedTuple):
+    """An item of the list, as one KV head sees it."""
+
+    q: tl.tensor
+    row: tl.tensor
+    head: tl.tensor
+    is_query: tl.tensor
+    position: tl.tensor
+    first_position: tl.tensor
+    begin: tl.tensor
+    end: tl.tensor
+    """Between them, the queries see the keys from `begin` up to `end`."""
+    table: tl.tensor
+    k_pool: tl.tensor
+    v_pool: tl.tensor
+
+
+@triton.jit
+def _read_item(
+    entry: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    table: tl.tensor,
+    pool_slots: tl.tensor,
+    SHAPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> _Item:
+    kv_head = tl.program_id(0)
+    rows = tl.load(entry + 1)
+    first_position = tl.load(entry + 2)
+    place = tl.arange(0, QUERIES) // SHAPE.group
+    row = (tl.load(entry) + place).to(tl.int64)
+    head = kv_head * SHAPE.group + tl.arange(0, QUERIES) % SHAPE.group
+    is_query = place < rows
+    dimension = tl.arange(0, SHAPE.padded_dim)[None, :]
+    source = queries + (row * SHAPE.heads + head)[:, None] * SHAPE.dim + dimension
+    q = tl.load(source, is_query[:, None] & (dimension < SHAPE.dim), 0.0)
+    begin = 0 * first_position
+    if SHAPE.window is not None:
+        begin = tl.maximum(first_position + 1 - SHAPE.window, 0)
+    head_size = pool_slots.to(tl.int64) * SHAPE.dim
+    return _Item(
+        q,
+        row,
+        head,
+        is_query,
+        first_position + place,
+        first_position,
+        begin,
+        first_position + rows,
+        blocks + 1 + table * tl.load(blocks) + tl.load(entry + 3),
+        cache + kv_head * head_size,
+        cache + (SHAPE.kv_heads + kv_head) * head_size,
+    )
+
+
+@triton.jit
+def _add_tile(
+    state: Softmax, item: _Item, start: tl.tensor, component: tl.tensor, SHAPE: tl.constexpr
+) -> Softmax:
+    """Take in the keys from `start`, and the given components of their values."""
+    token = start + tl.arange(0, SHAPE.keys)
+    # The loads are masked, not only the scores: zero times a stale NaN is NaN.
+    is_stored = (token >= item.begin) & (token < item.end)
+    block = tl.load(item.table + token // SHAPE.block_size, is_stored, 0)
+    offset = (block * SHAPE.block_size + token % SHAPE.block_size).to(tl.int64)[:, None] * SHAPE.dim
+    dimension = tl.arange(0, SHAPE.padded_dim)[None, :]
+    k = tl.load(item.k_pool + offset + dimension, is_stored[:, None] & (dimension < SHAPE.dim), 0.0)
+    v = tl.load(item.v_pool + offset + component, is_stored[:, None] & (component < SHAPE.dim), 0.0)
+    scores = tl.dot(item.q, tl.trans(k), input_precision="ieee")
+    if SHAPE.softcap is None:
+        scores *= SHAPE.scale * 1.4426950408889634
+    else:
+        scores = softcap(scores * SHAPE.scale, SHAPE.softcap) * 1.4426950408889634
+    distance = item.position[:, None] - token[None, :]
+    is_visible = distance >= 0
+    if SHAPE.window is not None:
+        is_visible &= distance < SHAPE.window
+    extended: Softmax = add_keys(state, tl.where(is_visible, scores, -float("inf")), v)
+    return extended
+
+
+@triton.jit(do_not_specialize=["table", "pool_slots"])
+def _walk_kernel(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    sinks: tl.tensor,
+    result: tl.tensor,
+    items: tl.tensor,
+    blocks: tl.tensor,
+    table: tl.tensor,
+    pool_slots: tl.tensor,
+    SHAPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    VALUES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    component = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
+    for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
+        entry = items + 1 + index * _ITEM_WORDS
+        item = _read_item(entry, queries, cache, blocks, table, pool_slots, SHAPE, QUERIES)
+        merged = only_sinks(sinks, item.head, VALUES)
+        for split in range(item.begin // SHAPE.split, tl.cdiv(item.end, SHAPE.split)):
+            merged = merge(merged, _sum_split(item, split, component, SHAPE))
+        target = result + (item.row * SHAPE.heads + item.head)[:, None] * SHAPE.dim + component
+        present = item.is_query[:, None] & (component < SHAPE.dim)
+        tl.store(target, average(merged).to(result.dtype.element_ty), present)
+
+
+@triton.jit
+def _sum_split(item: _Item, split: tl.tensor, component: tl.tensor, SHAPE: tl.constexpr) -> Softmax:
+    """The tiles that no query sees are skipped, which gives what masking them would."""
+    begin = tl.maximum(split * SHAPE.split, item.begin // SHAPE.keys * SHAPE.keys)
+    end = tl.minimum((split + 1) * SHAPE.split, item.end)
+    state: Softmax = no_keys(item.q.shape[0], component.shape[1])
+    for start in range(begin, end, SHAPE.keys):
+        state = _add_tile(state, item, start, component, SHAPE)
+    return state
+
+
+@triton.jit(do_not_specialize=["table", "pool_slots"])
+def _split_kernel(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    totals: tl.tensor,
+    statistics: tl.tensor,
+    items: tl.tensor,
+    blocks: tl.tensor,
+    table: tl.tensor,
+    pool_slots: tl.tensor,
+    SHAPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    component = tl.arange(0, SHAPE.padded_dim)[None, :]
+    for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
+        entry = items + 1 + index * _ITEM_WORDS
+        item = _read_item(entry, queries, cache, blocks, table, pool_slots, SHAPE, QUERIES)
+        state = _sum_split(item, tl.load(entry + 4), component, SHAPE)
+        record = tl.load(entry + 5) + tl.arange(0, QUERIES) // SHAPE.group
+        place = record.to(tl.int64) * SHAPE.heads + item.head
+        present = item.is_query[:, None] & (component < SHAPE.dim)
+        tl.store(totals + place[:, None] * SHAPE.dim + component, state.total, present)
+        tl.store(statistics + 2 * place, state.peak, item.is_query)
+        tl.store(statistics + 2 * place + 1, state.mass, item.is_query)
+
+
+@triton.jit
+def _merge_kernel(
+    totals: tl.tensor,
+    statistics: tl.tensor,
+    sinks: tl.tensor,
+    result: tl.tensor,
+    merges: tl.tensor,
+    SHAPE: tl.constexpr,
+    HEADS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    first_record = tl.load(merges + 3 * row).to(tl.int64)
+    distance = tl.load(merges + 3 * row + 1)
+    count = tl.load(merges + 3 * row + 2)
+    if count > 0:
+        wanted = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+        head = tl.minimum(wanted, SHAPE.heads - 1)
+        component = tl.arange(0, SHAPE.padded_dim)[None, :]
+        present = (wanted == head)[:, None] & (component < SHAPE.dim)
+        merged = only_sinks(sinks, head, SHAPE.padded_dim)
+        for split in tl.range(count, num_stages=8):
+            place = (first_record + split * distance) * SHAPE.heads + head
+            peak = tl.load(statistics + 2 * place)
+            mass = tl.load(statistics + 2 * place + 1)
+            total = tl.load(totals + place[:, None] * SHAPE.dim + component, present, 0.0)
+            merged = merge(merged, Softmax(peak, mass, total))
+        target = result + (row * SHAPE.heads + head)[:, None] * SHAPE.dim + component
+        tl.store(target, average(merged).to(result.dtype.element_ty), present)
+
+
+class Operands(NamedTuple):
+    queries: Tensor
+    cache: Tensor
+    table: int
+    sinks: Tensor | None
+    result: Tensor
+
+
+def walk(
+    card: Card, shape: AttentionShape, tile: QueryTile, operands: Operands, work: WorkList
+) -> None:
+    """Attend for the list's long spans."""
+    # Two sums of 256 values for each query would not fit in the registers, so programs share them.
+    values = min(shape.padded_dim, 128)
+    # A graph fixes the grid, so the programs take items in turn until the list ends.
+    programs = 2 * triton.cdiv(len(operands.queries), tile.queries // shape.group)
+    card.launch(
+        _walk_kernel,
+        (shape.kv_heads, min(programs, 2**15), triton.cdiv(shape.dim, values)),
+        queries=operands.queries,
+        cache=operands.cache,
+        sinks=operands.sinks,
+        result=operands.result,
+        items=work.walks,
+        blocks=work.blocks,
+        table=operands.table,
+        pool_slots=operands.cache.shape[2],
+        SHAPE=shape,
+        QUERIES=tile.queries,
+        VALUES=values,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def split_and_merge(
+    card: Card,
+    shape: AttentionShape,
+    tile: QueryTile,
+    operands: Operands,
+    work: WorkList,
+    partials: Partials,
+) -> None:
+    """Attend for the list's short spans."""
+    programs = triton.cdiv(
+        _SPLIT_PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, shape.kv_heads
+    )
+    most_items = len(work.splits) // ITEM_WORDS
+    card.launch(
+        _split_kernel,
+        (shape.kv_heads, min(programs, most_items)),
+        queries=operands.queries,
+        cache=operands.cache,
+        totals=partials.totals,
+        statistics=partials.statistics,
+        items=work.splits,
+        blocks=work.blocks,
+        table=operands.table,
+        pool_slots=operands.cache.shape[2],
+        SHAPE=shape,
+        QUERIES=tile.queries,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    card.launch(
+        _merge_kernel,
+        (len(operands.queries), triton.cdiv(shape.heads, _MERGED_HEADS)),
+        totals=partials.totals,
+        statistics=partials.statistics,
+        sinks=operands.sinks,
+        result=operands.result,
+        merges=work.merges,
+        SHAPE=shape,
+        HEADS=_MERGED_HEADS,
+    )

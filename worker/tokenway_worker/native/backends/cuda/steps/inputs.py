@@ -1,0 +1,108 @@
+"""A step's inputs as one array of int32, so that a single copy takes them to the card."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tokenway_worker.native.arrays import Ints
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.cuda.cards.interface import Card
+from tokenway_worker.native.backends.cuda.kernels.attention import ITEM_WORDS, WorkList
+from tokenway_worker.native.backends.cuda.steps.work_list import Cutting, list_work
+from tokenway_worker.native.models.layout import Layout
+
+ALIGNMENT = 4
+"""Triton would compile a kernel again for a pointer that is not aligned to 16 bytes."""
+
+
+class StepInputs(NamedTuple):
+    live_rows: Tensor
+    """The number of rows that are not padding."""
+    token_ids: Tensor
+    positions: Tensor
+    slots: list[Tensor]
+    """For each block table."""
+    work: dict[int | None, WorkList]
+    """For each window."""
+
+
+class _WorkSections(NamedTuple):
+    walks: slice
+    splits: slice
+    merges: slice
+
+
+class Sections:
+    """Where each input lies in the array. That depends on the step's size alone, as graphs need."""
+
+    def __init__(self, layout: Layout, cutting: Cutting, size: int) -> None:
+        self._layout = layout
+        self._cutting = cutting
+        self._end = 0
+        self._live_rows = self._reserve(1)
+        self._token_ids = self._reserve(size)
+        self._positions = self._reserve(size)
+        self._slots = [self._reserve(size) for _ in layout.kv.windows]
+        splits = min(cutting.records, size * -(-layout.max_length // cutting.split))
+        self._work = {
+            window: _WorkSections(
+                walks=self._reserve(1 + size * ITEM_WORDS),
+                splits=self._reserve(1 + splits * ITEM_WORDS),
+                merges=self._reserve(3 * size),
+            )
+            for window in dict.fromkeys(layout.kv.windows)
+        }
+        # The block tables come last, so that only what a step has of them is copied.
+        self._blocks = slice(self._end, None)
+        columns = min(size, layout.max_sequences) * layout.blocks_for(layout.max_length)
+        self.most_words = self._end + 1 + len(layout.kv.windows) * columns
+
+    def pack(self, batch: Batch, card: Card) -> Tensor:
+        """The rows that pad the step write to no slot, and are on no work list."""
+        packed = card.staging(self._end + 1 + batch.blocks.size)
+        words = packed.numpy()
+        words[self._live_rows] = len(batch)
+        _fill(words[self._token_ids], batch.token_ids, padding=0)
+        _fill(words[self._positions], batch.positions, padding=0)
+        for section, slots in zip(self._slots, batch.slots(self._layout.block_size), strict=True):
+            _fill(words[section], slots, padding=-1)
+        for window, sections in self._work.items():
+            work = list_work(batch, window, self._cutting)
+            _fill_counted(words[sections.walks], len(work.walks), work.walks)
+            _fill_counted(words[sections.splits], len(work.splits), work.splits)
+            _fill(words[sections.merges], work.merges.ravel(), padding=0)
+        _fill_counted(words[self._blocks], batch.blocks.shape[1], batch.blocks)
+        return packed
+
+    def unpack(self, packed: Tensor) -> StepInputs:
+        work = {
+            window: WorkList(
+                walks=packed[sections.walks],
+                splits=packed[sections.splits],
+                merges=packed[sections.merges],
+                blocks=packed[self._blocks],
+            )
+            for window, sections in self._work.items()
+        }
+        return StepInputs(
+            live_rows=packed[self._live_rows],
+            token_ids=packed[self._token_ids],
+            positions=packed[self._positions],
+            slots=[packed[section] for section in self._slots],
+            work=work,
+        )
+
+    def _reserve(self, words: int) -> slice:
+        section = slice(self._end, self._end + words)
+        self._end += -(-words // ALIGNMENT) * ALIGNMENT
+        return section
+
+
+def _fill(section: Ints, values: Ints, padding: int) -> None:
+    section[: len(values)] = values
+    section[len(values) :] = padding
+
+
+def _fill_counted(section: Ints, count: int, values: Ints) -> None:
+    section[0] = count
+    section[1 : 1 + values.size] = values.ravel()

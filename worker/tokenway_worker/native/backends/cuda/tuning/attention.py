@@ -1,0 +1,136 @@
+"""The query tiles that attention may have, and the trials that choose among them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+from torch import Tensor
+
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.cuda.cards.interface import Card, Work
+from tokenway_worker.native.backends.cuda.kernels.attention import (
+    AttentionShape,
+    Operands,
+    QueryTile,
+)
+from tokenway_worker.native.backends.cuda.steps.inputs import Sections
+from tokenway_worker.native.backends.cuda.steps.paged_attention import (
+    AttentionTiles,
+    PagedAttention,
+    attention_shape,
+)
+from tokenway_worker.native.backends.cuda.tuning.choices import StoredChoices
+from tokenway_worker.native.backends.cuda.tuning.contest import Contest
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
+
+_TIMED_SEQUENCES = 32
+
+
+def walk_tiles(capability: int, layout: Layout) -> list[QueryTile]:
+    """The first is the plain one, which defines attention's bits."""
+    if layout.dtype is torch.float32:
+        return [holding_a_group(QueryTile(16, stages=1), layout)]
+    tiles = [QueryTile(64, stages=3)]
+    if capability // 10 in (9, 10):
+        tiles.append(QueryTile(128, stages=5, warps=8))
+    return [holding_a_group(tile, layout) for tile in tiles]
+
+
+def split_tiles(capability: int, layout: Layout) -> list[QueryTile]:
+    if layout.dtype is torch.float32:
+        return walk_tiles(capability, layout)
+    tiles = [QueryTile(16, stages=3)]
+    if capability // 10 in (9, 10):
+        # It pays for unused queries, but takes the same instructions as the plain walk does.
+        tiles.append(QueryTile(64, stages=3))
+    return [holding_a_group(tile, layout) for tile in tiles]
+
+
+def holding_a_group(tile: QueryTile, layout: Layout) -> QueryTile:
+    group = triton.next_power_of_2(layout.spec.queries_per_kv_head)
+    return dataclasses.replace(tile, queries=max(tile.queries, group))
+
+
+def layer_kinds(layout: Layout, split: int) -> tuple[tuple[AttentionShape, bool], ...]:
+    """The shapes that the model's layers have, each with whether it has sinks."""
+    specs = [layer.attention for layer in layout.spec.layers]
+    kinds = [(attention_shape(layout, spec, split), spec.has_sinks) for spec in specs]
+    return tuple(dict.fromkeys(kinds))
+
+
+def tune_attention(card: Card, stored: StoredChoices, layout: Layout, split: int) -> AttentionTiles:
+    context = 4 * split + 7
+    prompt = [range(context)]
+    decoding = [range(context - 1, context)] * _TIMED_SEQUENCES
+    # Short spans of every length, across the borders of tiles and splits, beside a long one.
+    mixed = [range(rows * context // 17, rows * context // 17 + rows) for rows in range(1, 17)]
+    mixed += [range(split - 2, split + 2), range(3), range(context - split, context)]
+
+    walks = walk_tiles(card.capability, layout)
+    plain = AttentionTiles(walks[0], split=None)
+    trial = _Trial(card, layout, split, context)
+    name = f"attention {layout.dtype} {layer_kinds(layout, split)}"
+    contest = Contest(name, plain, functools.partial(trial.result, mixed), stored)
+    candidates = [AttentionTiles(tile, split=None) for tile in walks]
+    walking = contest.winner("a prompt", candidates, functools.partial(trial.seconds, prompt))
+    candidates = [walking._replace(split=tile) for tile in split_tiles(card.capability, layout)]
+    return contest.winner("decoding", candidates, functools.partial(trial.seconds, decoding))
+
+
+class _Trial:
+    """A pool of random keys and values, for steps that run each kind of layer once."""
+
+    def __init__(self, card: Card, layout: Layout, split: int, context: int) -> None:
+        self._card = card
+        self._split = split
+        self._layout = dataclasses.replace(layout, max_length=context, max_tokens=2 * context)
+        spec = layout.spec
+        generator = torch.Generator(card.device).manual_seed(0)
+        random: Callable[..., Tensor] = functools.partial(
+            torch.randn, generator=generator, device=card.device
+        )
+        slots = _TIMED_SEQUENCES * layout.blocks_for(context) * layout.block_size
+        self._cache = random(2, spec.kv_heads, slots, spec.head_dim, dtype=layout.dtype)
+        self._queries = random(2 * context, spec.query_width, dtype=layout.dtype)
+        self._sinks = random(spec.heads)
+
+    def result(self, spans: list[range], tiles: AttentionTiles) -> Tensor:
+        work, results = self._prepare(spans, tiles)
+        work()
+        return results
+
+    def seconds(self, spans: list[range], tiles: AttentionTiles) -> float:
+        work, _ = self._prepare(spans, tiles)
+        return self._card.seconds(work)
+
+    def _prepare(self, spans: list[range], tiles: AttentionTiles) -> tuple[Work, Tensor]:
+        card = self._card
+        batch = self._batch(spans)
+        attention = PagedAttention(card, self._layout, self._split, tiles)
+        sections = Sections(self._layout, attention.cutting, len(batch))
+        inputs = sections.unpack(sections.pack(batch, card).to(card.device))
+        queries = self._queries[: len(batch)]
+        kinds = layer_kinds(self._layout, self._split)
+        results = queries.new_full((len(kinds), *queries.shape), math.nan)
+
+        def work() -> None:
+            for (shape, has_sinks), result in zip(kinds, results, strict=True):
+                sinks = self._sinks if has_sinks else None
+                operands = Operands(queries, self._cache, 0, sinks, result)
+                attention.attend(shape, operands, inputs.work[shape.window])
+
+        return work, results
+
+    def _batch(self, spans: list[range]) -> Batch:
+        layout = self._layout
+        blocks = layout.blocks_for(layout.max_length)
+        placed = []
+        for index, positions in enumerate(spans):
+            table = range(index * blocks, (index + 1) * blocks)
+            sequence = placed_sequence([0] * layout.max_length, [table] * len(layout.kv.windows))
+            placed.append(Span(sequence, positions.start, positions.stop))
+        return Batch.of(placed)
