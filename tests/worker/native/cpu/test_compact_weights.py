@@ -1,27 +1,31 @@
 """bfloat16 weights that are stored in 12 bits lose nothing."""
 
+import contextlib
 import types
 
-import numpy as np
 import pytest
 import torch
 
-from tokenway_worker.native.backends.cpu.runtime.backend import CpuBackend
+from tests.support.stepping import last_logits, small_spec
+from tokenway_worker.native.backends.cpu.runtime.memory import Arena
+from tokenway_worker.native.backends.cpu.runtime.packing import Packer
+from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
 from tokenway_worker.native.backends.cpu.simd import target
-from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.models.architecture import Architecture, Rope
-from tokenway_worker.native.runner.batch import Batch
-from tokenway_worker.native.scheduling.sequence import Sequence
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.weights.linear import LinearWeights
 
-COLUMNS, DEPTH = 300, 256
-SHAPE = Architecture(COLUMNS, DEPTH, 32, 1, 1, 1, 16, 0.0, Rope(1e4), 512)
+COLUMNS = 300
+DEPTH = 256
 
 
 def awkward():
-    generator = torch.Generator().manual_seed(0)
-    weight = torch.randn(COLUMNS, DEPTH, generator=generator)
-    weight[::9, 5], weight[::11, 254], weight[::13, 255] = 0, -3e-9, 2.0**-16
-    weight[40, 7], weight[41] = 300, 0
+    """Has zeros, tiny weights, an outlier and an empty column, at scales far apart."""
+    weight = torch.randn(COLUMNS, DEPTH, generator=torch.Generator().manual_seed(0))
+    weight[::9, 5] = 0
+    weight[::11, 254] = -3e-9
+    weight[::13, 255] = 2.0**-16
+    weight[40, 7] = 300
+    weight[41] = 0
     return (weight * torch.logspace(-12, 12, COLUMNS)[:, None]).bfloat16()
 
 
@@ -31,35 +35,45 @@ def pruned():
     return weight
 
 
-@pytest.fixture(params=[awkward, pruned])
-def packed(request):
-    weight, backend = request.param(), CpuBackend(Layout(SHAPE, torch.bfloat16, 16, *[512] * 3), 1)
-    matrix = backend.pack_matrix(weight)
-    assert matrix.is_compact == (target.HAS_BF16_DOT and request.param is awkward)
-    assert matrix.panels.nbytes / (2 * matrix.columns * DEPTH) <= (0.78 if matrix.is_compact else 1)
-    return weight.float(), backend, matrix
+def run(table, head, count):
+    """The first `count` rows of the embedding `table`, multiplied by `head` if there is one."""
+
+    def build(ops):
+        packed = ops.pack_matrix(LinearWeights(table))
+        model = types.SimpleNamespace(hidden_states=lambda: ops.embed(packed, 1.0))
+        model.logits = lambda x: x
+        if head is not None:
+            model.logits = lambda x: ops.logits(x, ops.pack_matrix(LinearWeights(head)), 1.0, None)
+        return model
+
+    layout = Layout(small_spec(), torch.bfloat16, 16, count, count, count)
+    with contextlib.closing(CpuRunner(layout, 1)) as runner:
+        runner.load(build)
+        runner.allocate(1)
+        return last_logits(runner, range(count), count)
 
 
-def run(backend, table, logits, count):
-    model = types.SimpleNamespace(hidden_states=lambda: backend.embed(table), logits=logits)
-    backend.prepare(model, 1)
-    backend.forward(Batch.of([(Sequence(0, list(range(count)), count), 0, count)]))
-    return backend.logits(np.arange(count, dtype=np.int32))
+def test_each_expert_is_compact_unless_it_has_too_many_exceptions():
+    stack = LinearWeights(torch.stack([awkward(), pruned(), awkward()]))
+    matrices = Packer(torch.bfloat16, Arena()).pack_matrix(stack).matrices
+    is_compact = [matrix.is_compact for matrix in matrices]
+    assert is_compact == [target.HAS_BF16_DOT, False, target.HAS_BF16_DOT]
+    if target.HAS_BF16_DOT:
+        assert matrices[0].panel_bytes <= 0.78 * matrices[1].panel_bytes
 
 
-def test_an_embedding_gives_back_every_weight(packed):
-    weight, backend, matrix = packed
-    assert torch.equal(run(backend, matrix, lambda x: x, COLUMNS)[:, :DEPTH], weight)
+@pytest.mark.parametrize("make_weight", [awkward, pruned])
+def test_an_embedding_gives_back_every_weight(make_weight):
+    weight = make_weight()
+    assert torch.equal(run(weight, None, COLUMNS), weight.float())
 
 
-@pytest.mark.parametrize("rows", [1, 6, 32, DEPTH])
-def test_a_product_with_unit_rows_gives_back_every_weight(packed, rows):
-    weight, backend, matrix = packed
-    units = backend.pack_matrix(torch.eye(DEPTH).roll(5, 1))
-    scale = backend.pack_vector(torch.full([DEPTH], DEPTH**-0.5))
-    actual = run(
-        backend, units, lambda x: backend.project(backend.rms_norm(x, scale), matrix), rows
-    )
-    # An exception is the sum of its stand-in and a correction, rounded to float32.
-    allowed = weight.abs().amax(1) * 2.0**-38
-    assert ((actual - weight.T.roll(-5, 0)[:rows]).abs() <= allowed).all()
+@pytest.mark.parametrize("make_weight", [awkward, pruned])
+@pytest.mark.parametrize("rows", [1, 3, 6, 32, DEPTH])
+def test_a_product_with_unit_rows_gives_back_every_weight(make_weight, rows):
+    weight = make_weight()
+    actual = run(torch.eye(DEPTH).roll(5, 1), weight, rows)
+    expected = weight.float().T.roll(-5, 0)[:rows]
+    # An exception is the sum of its placeholder and a correction, rounded to float32.
+    allowed = weight.float().abs().amax(1) * 2.0**-38
+    assert ((actual - expected).abs() <= allowed).all()

@@ -9,18 +9,20 @@ from tests.support.programs import ROOT, run
 
 CHECK = """
 import sys, torch
+from tests.support.stepping import small_spec
+from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
 from tokenway_worker.native.backends.cpu.simd import target
-from tokenway_worker.native.backends.cpu.runtime.backend import CpuBackend
-from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.models.architecture import Architecture, Rope
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.models.spec import QkNorm
 from tokenway_worker.native.startup.self_check import check_kernels
-shape = Architecture(500, 64, 96, 1, 6, 2, 40, 1e-5, Rope(1e4), 512, qk_norm=True)
-layout = Layout(shape, getattr(torch, sys.argv[1]), 16, 128, 128, 4)
-check_kernels(lambda layout: CpuBackend(layout, 2), layout, "cpu")
+spec = small_spec({"qk_norm": QkNorm.EACH_HEAD}, heads=6, head_dim=40)
+layout = Layout(spec, getattr(torch, sys.argv[1]), 16, 128, 128, 4)
+check_kernels(lambda layout: CpuRunner(layout, 2), layout, "cpu")
 print(target.instruction_set())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64")
 @pytest.mark.parametrize(
     ("name", "features", "dtype", "expected"),

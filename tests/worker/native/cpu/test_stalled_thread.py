@@ -1,44 +1,59 @@
 """A kernel thread that loses its core in the middle of an item holds up nobody."""
 
-import threading
+import contextlib
+from concurrent.futures import Future
+from threading import Thread
 
-import numpy as np
 import pytest
 import torch
 
-from tests.support.stepping import last_logits, load_backend, random_ids
-from tokenway_worker.native.backends.cpu.kernels import records, work_sharing
+from tests.support.stepping import last_logits, load_spec, random_ids, small_spec
+from tokenway_worker.native.backends.cpu.kernels import work_sharing
+from tokenway_worker.native.backends.cpu.kernels.work_sharing import LEASE_COLUMN, NO_TICKET
 from tokenway_worker.native.backends.cpu.runtime import threads
-from tokenway_worker.native.backends.cpu.simd.target import TILE_ROWS
+from tokenway_worker.native.models.spec import Routing
+
+DENSE = small_spec()
+# Every row uses every expert, so the number of items is known.
+EXPERTS = small_spec(mlp={"routing": Routing(experts=2, experts_per_token=2)})
+TOKENS = random_ids(4)
 
 
-@pytest.mark.parametrize("kind", ["NORM", "ADD_LINEAR", "GATED_LINEAR", "ATTEND"])
-def test_its_neighbour_does_the_item(tiny, monkeypatch, kind):
-    tokens = random_ids(8)
-    expected = last_logits(load_backend(tiny, "cpu", "bfloat16"), tokens, 8)
+@pytest.mark.parametrize(
+    ("spec", "name", "count"),
+    [
+        (DENSE, "norm", len(TOKENS)),
+        (DENSE, "add linear", 1),
+        (DENSE, "gated linear", 1),
+        (DENSE, "attention", 1),
+        (EXPERTS, "experts: down", 2),
+        (EXPERTS, "combine", len(TOKENS)),
+    ],
+)
+def test_its_neighbour_does_the_item(monkeypatch, spec, name, count):
+    expected = last_logits(load_spec(spec, "cpu", "bfloat16"), TOKENS, len(TOKENS))
     monkeypatch.setattr(threads, "_help", lambda *_: None)
-    backend = load_backend(tiny, "cpu", "bfloat16", threads=2)
-    program = backend._forward_program
-    phase = int(np.flatnonzero(program["kind"] == getattr(records, kind))[-1])
-    heads = backend.layout.architecture.kv_heads
-    counts = {"NORM": len(tokens), "ATTEND": heads * len(tokens) // TILE_ROWS}
-    items = counts.get(kind, int(program["panels"][phase]))
+    runner = load_spec(spec, "cpu", "bfloat16", threads=2)
+    program = runner._forward_program
+    phase = program.names.index(name)
+    items = count * program.operations[phase].items_per_count
     made = []
 
     def with_a_lease_of_thread_one(phases, size):
-        made.append(counters := work_sharing.new_counters(phases, size))
-        if phases == len(program):
+        counters = work_sharing.new_counters(phases, size)
+        if not made:
             counters[1, phase] = 1
-            counters[1, -8] = work_sharing.ticket.py_func(phase, items // 2, 1)
+            counters[1, LEASE_COLUMN] = work_sharing.ticket.py_func(phase, items // 2, 1)
+        made.append(counters)
         return counters
 
     monkeypatch.setattr(threads, "new_counters", with_a_lease_of_thread_one)
-    results = []
-    step = threading.Thread(
-        target=lambda: results.append(last_logits(backend, tokens, 8)), daemon=True
-    )
-    step.start()
-    step.join(60)
-    assert results, "the step still waits for the stalled thread"
-    assert torch.equal(results[0], expected)
-    assert made[0][1, -8] == 0, "the stalled thread could still settle, and write again"
+    logits = Future()
+
+    def step():
+        with contextlib.closing(runner):
+            logits.set_result(last_logits(runner, TOKENS, len(TOKENS)))
+
+    Thread(target=step, daemon=True).start()
+    assert torch.equal(logits.result(timeout=60), expected)
+    assert made[0][1, LEASE_COLUMN] == NO_TICKET, "the stalled thread could still commit and write"

@@ -1,58 +1,100 @@
-"""Running a whole table of operations in one call, with no return to Python between them."""
+"""Running a whole table of operations in one call, with no return to Python between them.
 
+An operation's kernel takes `(element, arguments, step, task)`, and returns False if another thread
+has committed the task's lease. The table holds the kernel's address, so a model compiles only the
+kernels that it uses.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, cast
+
+import numba
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
+from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
+from numba.core.types import containers
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from tokenway_worker.native.backends.cpu.kernels import attention, linear, records, rowwise
-from tokenway_worker.native.backends.cpu.kernels.records import Record, StepRows
+from tokenway_worker.native.backends.cpu.kernels import work_sharing
+from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import (
+    NO_ITEM,
+    NO_TICKET,
     Counters,
     Lease,
-    claim,
-    finish_phase,
-    read_lease,
-    settle,
-    take_lease,
 )
-from tokenway_worker.native.backends.cpu.simd import atomics
-from tokenway_worker.native.backends.cpu.simd.target import entry_point, inlined
-from tokenway_worker.native.backends.cpu.simd.vectors import Element
+from tokenway_worker.native.backends.cpu.simd import atomics, records
+from tokenway_worker.native.backends.cpu.simd.compiler import entry_point
+from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Lowering
+from tokenway_worker.native.backends.cpu.simd.records import Record
 
-_LEAST_PATIENCE_NS = 10_000
+Arguments = TypeVar("Arguments", bound=Record)
+Kernel = Callable[[Element, Arguments, Step, Task], bool]
+
+_LEAST_TIMEOUT_NS = 10_000
+
+_INTS = types.int32[::1]
+_STEP_FIELDS = dict.fromkeys(Step._fields, _INTS)
+_STEP_FIELDS |= {"counts": types.int64[::1], "blocks": types.int32[:, ::1]}
+_STEP = containers.NamedTuple(tuple(_STEP_FIELDS.values()), Step)
+_TASK = numba.typeof(Task(item=0, next_item=0, thread=0, threads=0, scratch=0, lease=Lease(0, 0)))
 
 
-@inlined
-def _item_count(op: Record, shape: Record, rows: StepRows) -> int:
-    count: int = len(rows.token_ids)
-    if op.kind == records.ATTEND:
-        count = shape.kv_heads * (len(rows.tiles) - 1)
-    elif op.panels:
-        count = linear.product_items(op.panels, count)
-    return count
+class Operation(NamedTuple):
+    kernel: int
+    arguments: int
+    count_index: int
+    """Into `Step.counts`."""
+    items_per_count: int
 
 
-@inlined
-def _run_item(
-    element: Element, op: Record, shape: Record, rows: StepRows, lease: Lease, team: tuple[int, int]
-) -> bool:
-    """False if another thread has settled the lease."""
-    item, scratch = read_lease(lease)[0], shape.scratch + team[0] * shape.scratch_stride
-    if op.panels:
-        return bool(linear.multiply(element, op, len(rows.token_ids), lease, team, scratch))
-    if op.kind == records.ATTEND:
-        return bool(attention.attend(element, op, shape, rows, lease, scratch))
-    # The rest write from their start, and are too short to be interrupted often.
-    if not settle(lease):
-        return False
-    if op.kind == records.WRITE_CACHE:
-        attention.write_cache(element, op, shape, rows, item, scratch)
-    elif op.kind == records.NORM:
-        rowwise.rms_norm(element, op, shape, item)
-    elif op.kind == records.EMBED:
-        rowwise.embed(element, op, item, rows.token_ids[item], scratch)
-    else:
-        rowwise.gather(op, item, rows.token_ids[item])
-    return True
+class Table(NamedTuple):
+    operations: int
+    """The address of an array of `Operation`."""
+    length: int
+    scratch: int
+    scratch_stride: int
+    """From thread to thread."""
+
+
+_operation_at = records.array_reader(Operation)
+
+
+def kernel_address(kernel: Kernel[Arguments], element: Element, arguments: Arguments) -> int:
+    """Compiles the kernel, unless it is cached."""
+    kind: type = type(arguments)
+    signature = (numba.typeof(element), numba.from_dtype(records.dtype_of(kind)), _STEP, _TASK)
+    dispatcher = cast("Dispatcher", kernel)
+    dispatcher.compile(signature)
+    compiled = dispatcher.overloads[signature]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+@intrinsic
+def _call(
+    _context: object,
+    kernel: types.Type,
+    element: types.Type,
+    arguments: types.Type,
+    step: types.Type,
+    task: types.Type,
+) -> Lowering:
+    parameters = (element, types.voidptr, _STEP, _TASK)
+
+    def lower(context: BaseContext, builder: IRBuilder, _: object, values: list[Value]) -> Value:
+        address, element, arguments, step, task = values
+        function_type = context.call_conv.get_function_type(types.boolean, parameters)
+        function = builder.inttoptr(address, function_type.as_pointer())
+        given = (element, builder.inttoptr(arguments, cgutils.voidptr_t), step, task)
+        _status, result = context.call_conv.call_function(
+            builder, function, types.boolean, parameters, given
+        )
+        return result
+
+    return types.boolean(types.int64, element, types.int64, _STEP, _TASK), lower
 
 
 @entry_point
@@ -60,24 +102,35 @@ def run_program(
     thread: int,
     counters: Counters,
     element: Element,
-    program: NDArray[np.void],
-    shapes: NDArray[np.void],
-    rows: StepRows,
+    table: Table,
+    step: Step,
+    durations_ns: NDArray[np.int64],
 ) -> None:
-    shape: Record = shapes[0]
-    for phase in range(len(program)):
-        op: Record = program[phase]
-        items, began = _item_count(op, shape, rows), atomics.nanoseconds()
-        done, tried = 0, np.int64(0)
+    """Thread 0 adds each operation's time to `durations_ns`."""
+    threads = len(counters) - 1
+    scratch = table.scratch + thread * table.scratch_stride
+    for phase in range(table.length):
+        operation = _operation_at(table.operations, phase)
+        items = step.counts[operation.count_index] * operation.items_per_count
+        if items == 0:
+            continue
+        began = atomics.nanoseconds()
+        done = int(np.int64(0))  # numba would compile `claim` once more for a literal 0.
+        empty_shares = done
         while True:
-            item, tried = claim(counters, phase, items, thread, tried)
-            if item >= 0:
-                lease = take_lease(counters, thread, phase, item, done + 1)
-            else:
+            item, next_item, empty_shares = work_sharing.claim(
+                counters, phase, items, thread, empty_shares
+            )
+            if item == NO_ITEM:
                 # Twice the time of this thread's own items tells a stalled item from a long one.
-                patience = _LEAST_PATIENCE_NS + 2 * (atomics.nanoseconds() - began) // max(1, done)
-                lease = finish_phase(counters, thread, phase, items, done, patience)
-                if not lease[1]:
+                timeout = _LEAST_TIMEOUT_NS + 2 * (atomics.nanoseconds() - began) // max(1, done)
+                lease = work_sharing.finish_phase(counters, thread, phase, items, done, timeout)
+                if lease.ticket == NO_TICKET:
                     break
-            is_ours = _run_item(element, op, shape, rows, lease, (thread, len(counters) - 1))
-            done = read_lease(lease)[1] if is_ours else 0
+            else:
+                lease = work_sharing.take_lease(counters, thread, phase, item, done + 1)
+            task = Task(work_sharing.leased_item(lease), next_item, thread, threads, scratch, lease)
+            has_committed = _call(operation.kernel, element, operation.arguments, step, task)
+            done = work_sharing.unreported_items(lease) if has_committed else 0
+        if thread == 0:
+            durations_ns[phase] += atomics.nanoseconds() - began

@@ -1,58 +1,149 @@
-"""Kernels that treat each row alone: embedding, gathering and the norm."""
+"""Operations that treat each row alone. One item is one row.
+
+They write from their start, and so commit first. They are too short to be interrupted often.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenway_worker.native.backends.cpu.kernels.records import Record
+from tokenway_worker.native.backends.cpu.kernels import linear
+from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
+from tokenway_worker.native.backends.cpu.kernels.work_sharing import commit
 from tokenway_worker.native.backends.cpu.simd import compact
-from tokenway_worker.native.backends.cpu.simd.target import LANES, PANEL, inlined, kernel
-from tokenway_worker.native.backends.cpu.simd.tiles import packed_index
+from tokenway_worker.native.backends.cpu.simd.compiler import inlined, operation
+from tokenway_worker.native.backends.cpu.simd.elements import (
+    load_operand,
+    read_element,
+    store_operand,
+)
+from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Vector
+from tokenway_worker.native.backends.cpu.simd.target import CACHE_LINE, LANES, PANEL
+from tokenway_worker.native.backends.cpu.simd.tiles import Rows, packed_index, row_address
 from tokenway_worker.native.backends.cpu.simd.vectors import (
-    Element,
-    Vector,
     first_lanes,
     lane_sum,
     load,
     multiply_add,
-    read_element,
     splat,
     store,
-    store_operand,
+    write,
 )
 
 
-@kernel
-def embed(element: Element, op: Record, row: int, token_id: int, scratch: int) -> None:
-    panel = plain = op.weights + token_id // PANEL * op.panel_bytes
-    target = op.target + row * op.target_stride
-    if compact.applies(element, op):
-        plain = scratch
-        compact.expand(panel, op.depth, plain)
+class Embedding(NamedTuple):
+    target: Rows
+    table: linear.Matrix
+    depth: int
+    scale: float
+
+
+class Norm(NamedTuple):
+    source: Rows
+    target: Rows
+    width: int
+    weight: int
+    epsilon: float
+
+
+class Transfer(NamedTuple):
+    source: Rows
+    target: Rows
+    width: int
+    scale: float = 1.0
+    """Only for `add`."""
+
+
+@operation
+def embed(element: Element, op: Embedding, step: Step, task: Task) -> bool:
+    if not commit(task.lease):
+        return False
+    panel_index, column = divmod(step.token_ids[task.item], PANEL)
+    stored = op.table.panels + panel_index * op.table.panel_bytes
+    target = row_address(op.target, task.item)
+    panel = stored
+    if linear.is_compact(element, op.table):
+        panel = task.scratch
+        compact.expand(stored, op.depth, panel)
     for term in range(op.depth):
-        value = read_element(element, plain, packed_index(element, term, token_id % PANEL, PANEL))
-        store(target, term, value)
-    if compact.applies(element, op):
-        compact.restore_column(panel, op.depth, token_id % PANEL, target)
-
-
-@kernel
-def gather(op: Record, row: int, source_row: int) -> None:
+        index = packed_index(element, term, column, PANEL)
+        write(target, term, read_element(element, panel, index))
+    if linear.is_compact(element, op.table):
+        compact.restore_column(stored, op.depth, column, target)
     for at in range(0, op.depth, LANES):
-        value = load(op.source + source_row * op.source_stride, at)
-        store(op.target + row * op.target_stride, at, value)
+        store(target, at, load(target, at) * splat(op.scale))
+    return True
+
+
+@operation
+def rms_norm(element: Element, op: Norm, step: Step, task: Task) -> bool:
+    """From float32 to operands."""
+    if not commit(task.lease):
+        return False
+    source = row_address(op.source, task.item)
+    target = row_address(op.target, task.item)
+    factor = inverse_rms(source, op.width, op.epsilon)
+    for at in range(0, op.width, LANES):
+        store_operand(element, target, at, load(source, at) * factor * load(op.weight, at))
+    return True
+
+
+@operation
+def add(element: Element, op: Transfer, step: Step, task: Task) -> bool:
+    if not commit(task.lease):
+        return False
+    source = row_address(op.source, task.item)
+    target = row_address(op.target, task.item)
+    for at in range(0, op.width, LANES):
+        store(target, at, load(target, at) + load(source, at) * splat(op.scale))
+    return True
+
+
+@operation
+def narrow(element: Element, op: Transfer, step: Step, task: Task) -> bool:
+    """From float32 to operands."""
+    if not commit(task.lease):
+        return False
+    source = row_address(op.source, task.item)
+    target = row_address(op.target, task.item)
+    for at in range(0, op.width, LANES):
+        store_operand(element, target, at, load(source, at))
+    return True
+
+
+@operation
+def widen(element: Element, op: Transfer, step: Step, task: Task) -> bool:
+    """From operands to float32."""
+    if not commit(task.lease):
+        return False
+    source = row_address(op.source, task.item)
+    target = row_address(op.target, task.item)
+    for at in range(0, op.width, LANES):
+        store(target, at, load_operand(element, source, at))
+    return True
+
+
+@operation
+def gather(element: Element, op: Transfer, step: Step, task: Task) -> bool:
+    """Copy the rows that `step.token_ids` names."""
+    if not commit(task.lease):
+        return False
+    source = row_address(op.source, step.token_ids[task.item])
+    copy(source, row_address(op.target, task.item), op.target.stride)
+    return True
+
+
+@inlined
+def copy(source: int, target: int, size: int) -> None:
+    """`size` bytes, rounded up to whole vectors."""
+    for at in range(0, size, CACHE_LINE):
+        store(target + at, 0, load(source + at, 0))
 
 
 @inlined
 def inverse_rms(source: int, size: int, epsilon: float) -> Vector:
     squares = splat(0)
     for at in range(0, size, LANES):
-        x = first_lanes(load(source, at), size - at, 0)
+        x = first_lanes(load(source, at), size - at, splat(0))
         squares = multiply_add(x, x, squares)
     return splat(1 / np.sqrt(lane_sum(squares) / size + epsilon))
-
-
-@kernel
-def rms_norm(element: Element, op: Record, shape: Record, row: int) -> None:
-    source, target = op.source + row * op.source_stride, op.target + row * op.target_stride
-    factor = inverse_rms(source, shape.hidden_size, shape.norm_epsilon)
-    for at in range(0, op.depth, LANES):
-        store_operand(element, target, at, load(source, at) * factor * load(op.weights, at))

@@ -1,113 +1,143 @@
 """How threads divide the items of a phase, without locks.
 
-Each thread has a stretch of the items, so that it reads memory in order, and takes from the others'
-once its own is done. A phase ends when its items are done, whoever did them.
+Each thread has a share of the items and takes them from the front, so that it reads memory in
+order. Once its own are gone, it steals from the back of the others'. A phase ends when its items
+are done, whoever did them.
 
 A thread may lose its core in the middle of an item, as when the router shares the machine. So it
-works under a lease, in its own scratch memory, and must `settle` the lease before it writes a
-result. Its neighbour, tired of waiting, does the same item under the same lease. Only the first to
-settle writes, and both would write the same bits.
+works under a lease, in its own scratch memory, and must `commit` the lease before it writes a
+result. A neighbour that has waited too long does the same item under the same lease. Only the first
+to commit writes, and both would write the same bits.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenway_worker.native.backends.cpu.simd import atomics
-from tokenway_worker.native.backends.cpu.simd.target import inlined, kernel
+from tokenway_worker.native.backends.cpu.simd.compiler import inlined, kernel
 
 Counters = NDArray[np.int64]
-Lease = tuple[int, int]
-"""The address of a thread's slot, and the ticket in it. The ticket 0 is no lease."""
+"""[thread, phase]: the items taken from that thread's share. One more row counts items done."""
+
+NO_ITEM = -1
+NO_TICKET = 0
+LEASE_COLUMN = -8
+"""A thread's row ends with the slot for its lease, in a cache line of its own."""
 
 _YIELD_AFTER_NS = 40_000
+_ONE_FROM_BACK = 2**32
 _FIELD_BITS = 24
-_FIELD = 2**_FIELD_BITS - 1
+_FIELD = (1 << _FIELD_BITS) - 1
+
+
+class Claim(NamedTuple):
+    item: int
+    next_item: int
+    """The one that the same thread will most likely claim next."""
+    empty_shares: int
+    """How many shares the thread has seen run out."""
+
+
+class Lease(NamedTuple):
+    slot: int
+    """The address of a word that holds the ticket until someone commits."""
+    ticket: int
 
 
 def new_counters(phases: int, threads: int) -> Counters:
-    """Items claimed from each thread's stretch, and then items done.
-
-    A thread's row ends with the slot for its lease, in a cache line of its own.
-    """
     return np.zeros((threads + 1, phases + 16), np.int64)
 
 
 @inlined
-def _address(counters: Counters, row: int, phase: int) -> int:
-    return np.int64(counters.ctypes.data) + row * counters.strides[0] + 8 * phase  # type: ignore[return-value]
-
-
-@inlined
-def _slot(counters: Counters, thread: int) -> int:
-    address: int = _address(counters, thread, counters.shape[1] - 8)
-    return address
-
-
-@inlined
-def stretch_start(items: int, thread: int, threads: int) -> int:
+def share_start(items: int, thread: int, threads: int) -> int:
     return items * thread // threads
 
 
 @kernel
-def claim(counters: Counters, phase: int, items: int, thread: int, tried: int) -> tuple[int, int]:
-    """An unclaimed item or -1, and how many stretches this thread has now seen exhausted."""
+def claim(counters: Counters, phase: int, items: int, thread: int, empty_shares: int) -> Claim:
     threads = len(counters) - 1
-    while tried < threads:
-        owner = (thread + tried) % threads
-        start, end = stretch_start(items, owner, threads), stretch_start(items, owner + 1, threads)
+    for turn in range(empty_shares, threads):
+        owner = (thread + turn) % threads
+        start = share_start(items, owner, threads)
+        end = share_start(items, owner + 1, threads)
         counter = _address(counters, owner, phase)
-        if start + atomics.observe(counter) < end:
-            item = start + atomics.fetch_add(counter, 1)
-            if item < end:
-                return item, tried
-        tried += 1
-    return -1, tried
+        from_back, from_front = divmod(atomics.load_acquire(counter), _ONE_FROM_BACK)
+        if from_front + from_back >= end - start:
+            continue
+        taken = atomics.fetch_add(counter, _ONE_FROM_BACK if turn else 1)
+        from_back, from_front = divmod(taken, _ONE_FROM_BACK)
+        first = start + from_front
+        last = end - 1 - from_back
+        if first == last:
+            return Claim(first, NO_ITEM, turn)
+        if first < last:
+            return Claim(last, last - 1, turn) if turn else Claim(first, first + 1, turn)
+    return Claim(NO_ITEM, NO_ITEM, threads)
 
 
 @inlined
-def ticket(phase: int, item: int, done: int) -> int:
-    """`done` counts the holder's unreported items, this one too. Whoever settles reports them."""
-    return (phase << _FIELD_BITS | item) << _FIELD_BITS | done
+def ticket(phase: int, item: int, unreported: int) -> int:
+    """`unreported` counts the holder's items so far, this one too. Whoever commits reports them."""
+    return (phase << _FIELD_BITS | item) << _FIELD_BITS | unreported
 
 
 @inlined
-def take_lease(counters: Counters, thread: int, phase: int, item: int, done: int) -> Lease:
-    lease = _slot(counters, thread), ticket(phase, item, done)
-    atomics.publish(lease[0], lease[1])
+def take_lease(counters: Counters, thread: int, phase: int, item: int, unreported: int) -> Lease:
+    lease = Lease(_lease_slot(counters, thread), ticket(phase, item, unreported))
+    atomics.store_release(lease.slot, lease.ticket)
     return lease
 
 
 @inlined
-def read_lease(lease: Lease) -> tuple[int, int]:
-    """Its item and its `done`."""
-    return lease[1] >> _FIELD_BITS & _FIELD, lease[1] & _FIELD
+def leased_item(lease: Lease) -> int:
+    return (lease.ticket >> _FIELD_BITS) & _FIELD
 
 
 @inlined
-def settle(lease: Lease) -> bool:
+def unreported_items(lease: Lease) -> int:
+    return lease.ticket & _FIELD
+
+
+@inlined
+def commit(lease: Lease) -> bool:
     """Whether this thread is the one to write the item's result."""
-    is_first: bool = atomics.clear_if_equal(lease[0], lease[1])
-    return is_first
+    return atomics.clear_if_equal(lease.slot, lease.ticket)
 
 
 @kernel
 def finish_phase(
-    counters: Counters, thread: int, phase: int, items: int, done: int, patience_ns: int
+    counters: Counters, thread: int, phase: int, items: int, done: int, timeout_ns: int
 ) -> Lease:
-    """Report `done` items and wait for the rest. Returns early with a lease that seems stalled."""
+    """Report `done` items and wait for the rest.
+
+    After the timeout it returns the neighbour's lease, if that has one. Else there is no ticket.
+    """
     threads = len(counters) - 1
-    counter, slot = _address(counters, threads, phase), _slot(counters, (thread + 1) % threads)
+    counter = _address(counters, threads, phase)
+    slot = _lease_slot(counters, (thread + 1) % threads)
     if done:
         atomics.fetch_add(counter, done)
     began = atomics.nanoseconds()
-    while atomics.observe(counter) < items:
+    while atomics.load_acquire(counter) < items:
         waited = atomics.nanoseconds() - began
-        if waited > patience_ns:
-            held = atomics.observe(slot)
-            if held and held >> 2 * _FIELD_BITS == phase:
-                return slot, held
+        if waited > timeout_ns:
+            held = atomics.load_acquire(slot)
+            if held != NO_TICKET and held >> 2 * _FIELD_BITS == phase:
+                return Lease(slot, held)
         if waited < _YIELD_AFTER_NS:
             atomics.pause()
         else:
             atomics.yield_core()
-    return slot, 0
+    return Lease(slot, NO_TICKET)
+
+
+@inlined
+def _address(counters: Counters, row: int, column: int) -> int:
+    return int(np.int64(counters.ctypes.data)) + row * counters.strides[0] + 8 * column
+
+
+@inlined
+def _lease_slot(counters: Counters, thread: int) -> int:
+    return _address(counters, thread, counters.shape[1] + LEASE_COLUMN)

@@ -6,8 +6,14 @@ import math
 import mmap
 import sys
 import threading
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+
+from tokenway_worker.native.backends.cpu.simd import records
+from tokenway_worker.native.backends.cpu.simd.records import Record
+from tokenway_worker.native.backends.cpu.simd.target import CACHE_LINE
 
 _CHUNK_BYTES = 64 * 2**20
 _HUGE_PAGE = 2 * 2**20
@@ -25,12 +31,32 @@ class Arena:
 
     def zeros(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        taken = round_up(size + _SLACK, 64)
+        taken = round_up(size + _SLACK, CACHE_LINE)
         if taken > len(self._free):
             self._free = _map(max(taken, _CHUNK_BYTES))
             self._chunks.append(self._free)
-        tensor, self._free = self._free[:size], self._free[taken:]
+        tensor = self._free[:size]
+        self._free = self._free[taken:]
         return tensor.view(dtype).view(shape)
+
+    def filled(self, fill: Callable[[torch.Tensor], bool], *shape: int) -> torch.Tensor | None:
+        """Bytes that `fill` has written. If it gives up, their memory is taken back."""
+        free = self._free
+        chunks = len(self._chunks)
+        tensor = self.zeros(torch.uint8, *shape)
+        if fill(tensor):
+            return tensor
+        tensor.zero_()
+        self._free = free
+        del self._chunks[chunks:]
+        return None
+
+    def store(self, values: Sequence[Record]) -> int:
+        """The address of a copy of these records."""
+        data = records.as_array(values).view(np.uint8)
+        copy = self.zeros(torch.uint8, len(data))
+        copy.numpy()[:] = data
+        return copy.data_ptr()
 
 
 def populate_in_background(memory: torch.Tensor) -> None:
@@ -38,7 +64,8 @@ def populate_in_background(memory: torch.Tensor) -> None:
 
     def populate() -> None:
         # Unlike mmap's method, this releases the GIL. Each call blocks other mappings meanwhile.
-        madvise, start = ctypes.CDLL(None).madvise, memory.data_ptr()
+        madvise = ctypes.CDLL(None).madvise
+        start = memory.data_ptr()
         for at in range(start, start + memory.nbytes, _HUGE_PAGE):
             madvise(ctypes.c_void_p(at), ctypes.c_size_t(_HUGE_PAGE), _MADV_POPULATE_WRITE)
 

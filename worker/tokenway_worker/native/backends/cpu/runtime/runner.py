@@ -1,101 +1,132 @@
-"""The CPU backend: records the model once, and replays it in one native call a step."""
+"""The CPU backend's runner: records the model once, and replays it in one native call a step."""
 
+from collections import Counter
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tokenway_worker.native.backends.cpu.kernels import attention, linear, records
-from tokenway_worker.native.backends.cpu.kernels.program import run_program
-from tokenway_worker.native.backends.cpu.kernels.records import StepRows
-from tokenway_worker.native.backends.cpu.kernels.sampler import run_sampler
-from tokenway_worker.native.backends.cpu.runtime.memory import (
-    Arena,
-    populate_in_background,
-    round_up,
-)
-from tokenway_worker.native.backends.cpu.runtime.recorder import Recorder
+from tokenway_worker.native.arrays import Ints
+from tokenway_worker.native.backends.batch import Batch
+from tokenway_worker.native.backends.cpu.kernels import sampler, step
+from tokenway_worker.native.backends.cpu.kernels.linear import ROW_BLOCK
+from tokenway_worker.native.backends.cpu.kernels.step import Step
+from tokenway_worker.native.backends.cpu.runtime.attention import NO_TILING, PagedAttention, Tiling
+from tokenway_worker.native.backends.cpu.runtime.memory import Arena, round_up
+from tokenway_worker.native.backends.cpu.runtime.ops import CpuOps
+from tokenway_worker.native.backends.cpu.runtime.program import Program, Recording
 from tokenway_worker.native.backends.cpu.runtime.threads import Team
 from tokenway_worker.native.backends.cpu.simd import target
-from tokenway_worker.native.backends.cpu.simd.target import LANES, PAGE, PANEL, TILE_ROWS
-from tokenway_worker.native.backends.interface import Layout
-from tokenway_worker.native.models.decoder import Transformer
-from tokenway_worker.native.models.rope import rope_table
-from tokenway_worker.native.runner.batch import Batch, Ints
+from tokenway_worker.native.backends.cpu.simd.intrinsics import Element
+from tokenway_worker.native.backends.cpu.simd.kernel_cache import source_digest
+from tokenway_worker.native.backends.cpu.simd.target import LANES
+from tokenway_worker.native.backends.cpu.simd.tiles import Rows
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.models.ops import ModelBuilder
 from tokenway_worker.native.sampling.interface import SampleBatch, Sampled
 
+_SOURCE_DIGEST = source_digest("simd", "kernels", "runtime")
 _ELEMENTS = {torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.float32: np.float32(0)}
-_READY_PAGES = 1024  # The first requests then wait for no page faults, which can be slow in a VM.
+_NO_BLOCKS = np.zeros((1, 0), np.int32)
 
 
-class CpuBackend(Recorder):
+class CpuRunner:
     is_invariant = True
 
     def __init__(self, layout: Layout, threads: int) -> None:
-        super().__init__(layout)
-        shape = layout.architecture
-        self._element = _ELEMENTS[layout.dtype]
+        self.layout = layout
+        self._element = cast("Element", _ELEMENTS[layout.dtype])
+        self._arena = Arena()
+        self._ops = CpuOps(layout, self._arena)
         self._team = Team(threads, owner=self)
         self._latest_tokens = np.zeros(0, np.int32)
-        self._sampler_scratch = self._arena.zeros(
-            torch.float32, threads, 2, round_up(shape.vocab_size, LANES)
-        ).numpy()
-        rope = self._arena.zeros(torch.float32, layout.max_length, shape.head_dim)
-        rope.copy_(rope_table(shape, layout.max_length))
-        score_stride = 4 * (round_up(layout.max_length, PANEL) + 3 * LANES)
-        deepest = max(shape.hidden_size, shape.intermediate_size, shape.heads * shape.head_dim)
-        scratch_bytes = max(
-            attention.scratch_bytes(shape.head_dim, score_stride),
-            linear.scratch_bytes(round_up(deepest, LANES)),
-        )
-        scratch_stride = round_up(scratch_bytes, 4096)
-        self._shape = np.zeros(1, records.SHAPE)
-        for name in ("hidden_size", "heads", "kv_heads", "head_dim", "norm_epsilon"):
-            self._shape[name] = getattr(shape, name)
-        self._shape["rope"] = rope.data_ptr()
-        self._shape["page_shift"] = (layout.block_size // PAGE).bit_length() - 1
-        self._shape["scratch"] = self._arena.zeros(torch.uint8, threads, scratch_stride).data_ptr()
-        self._shape["scratch_stride"] = scratch_stride
-        self._shape["score_stride"] = score_stride
+        columns = round_up(layout.spec.vocab_size, LANES)
+        self._sampler_scratch = _rows_of(self._arena.zeros(torch.float32, 2 * threads, columns))
 
     def arithmetic(self) -> str:
-        return f"cpu kernels {target.SOURCE_DIGEST} on {target.instruction_set()}"
+        return f"cpu kernels {_SOURCE_DIGEST} on {target.instruction_set()}"
 
-    def prepare(self, model: Transformer, blocks: int) -> None:
-        shape, pages = self.layout.architecture, blocks * self.layout.block_size // PAGE
-        # Up to 64 pages a shelf, and so few that rounding the pool up adds at most 1/32.
-        shift = min(6, max(0, pages.bit_length() - 6))
-        shelf = (shape.layers, shape.kv_heads, 2, 2**shift, PAGE * shape.head_dim)
-        self.cache = Arena().zeros(self.layout.dtype, -(-pages >> shift), *shelf)
-        self._shape["shelf_shift"], self._shape["shelf_stride"] = shift, self.cache[0].nbytes
-        populate_in_background(self.cache[: _READY_PAGES >> shift])
-        hidden = model.hidden_states()
-        self._forward_program = self._take_program()
-        logits: torch.Tensor = model.logits(self.gather(hidden))[:, : shape.vocab_size]
+    def load(self, build: ModelBuilder) -> None:
+        self._model = build(self._ops)
+
+    def allocate(self, blocks: int) -> None:
+        layout = self.layout
+        self._attention = PagedAttention(layout, blocks, self._team.size, self._arena)
+        self.cache = self._attention.cache
+
+        recording = self._start_recording(layout.max_tokens)
+        hidden = self._model.hidden_states()
+        self._forward_program = Program(recording, self._team, self._arena)
+
+        recording = self._start_recording(layout.max_sequences)
+        logits = self._model.logits(self._ops.gather(hidden))
+        self._logits_program = Program(recording, self._team, self._arena)
         # Sliced beforehand: after a step, torch's code has left the caches and is slow to call.
-        self._logits = [logits[:rows] for rows in range(len(logits) + 1)]
-        self._logits_program = self._take_program()
+        row_counts = range(layout.max_sequences + 1)
+        self._logits = [logits.memory[:rows, : logits.width] for rows in row_counts]
 
     def forward(self, batch: Batch) -> None:
-        tiles, token_ids = batch.tiles(TILE_ROWS), batch.known_token_ids(self._latest_tokens)
-        rows = StepRows(token_ids, batch.positions, batch.tables, batch.blocks, tiles)
         program = self._forward_program
-        self._team.run(run_program, len(program), self._element, program, self._shape, rows)
+        tiling = self._attention.tile(batch)
+        counts = _counts(program, len(batch), tiling)
+        token_ids = batch.known_token_ids(self._latest_tokens)
+        program.run(
+            Step(counts, token_ids, batch.positions, batch.table_starts, batch.blocks, *tiling)
+        )
 
     def logits(self, rows: Ints) -> torch.Tensor:
-        program, chosen = self._logits_program, StepRows(rows, rows, rows, rows, rows)
-        self._team.run(run_program, len(program), self._element, program, self._shape, chosen)
+        program = self._logits_program
+        counts = _counts(program, len(rows), NO_TILING)
+        unused = rows[:0]
+        program.run(Step(counts, rows, unused, unused, _NO_BLOCKS, *NO_TILING))
         return self._logits[len(rows)]
 
     def sample(self, logits: torch.Tensor, batch: SampleBatch) -> Callable[[], Sampled]:
-        size = (len(batch.rows), batch.logprob_width)
-        results = np.empty(size[0], np.int32), np.zeros(size, np.float32), np.zeros(size, np.int32)
-        source = (logits.data_ptr(), 4 * logits.stride(0), logits.shape[1])
-        edits = (batch.edit_ids, batch.edit_scales, batch.edit_offsets)
-        arguments = (source, batch.rows, edits, batch.masks, self._sampler_scratch, results)
-        self._team.run(run_sampler, 1, *arguments, most=size[0])
-        self._latest_tokens = results[0]
+        count = len(batch.rows)
+        shape = (count, batch.logprob_width)
+        results = sampler.Results(
+            tokens=np.empty(count, np.int32),
+            logprobs=np.zeros(shape, np.float32),
+            logprob_ids=np.zeros(shape, np.int32),
+        )
+        self._team.run(
+            sampler.run_sampler,
+            _rows_of(logits),
+            logits.shape[1],
+            batch.rows,
+            sampler.Edits(batch.edit_ids, batch.edit_scales, batch.edit_offsets, batch.masks),
+            self._sampler_scratch,
+            results,
+            phases=1,
+            most_threads=count,
+        )
+        self._latest_tokens = results.tokens
         return lambda: Sampled(*results)
+
+    def take_profile(self) -> Counter[str]:
+        """The nanoseconds that each kind of operation has taken since the last call."""
+        return self._forward_program.take_profile() + self._logits_program.take_profile()
 
     def close(self) -> None:
         self._team.close()
+
+    def _start_recording(self, max_rows: int) -> Recording:
+        recording = Recording(self._element, max_rows)
+        self._ops.record_into(recording, self._attention)
+        return recording
+
+
+def _counts(program: Program, rows: int, tiling: Tiling) -> NDArray[np.int64]:
+    counts = np.zeros(program.counts, np.int64)
+    counts[step.ONCE] = 1
+    counts[step.ROWS] = rows
+    counts[step.ROW_BLOCKS] = round_up(rows, ROW_BLOCK) // ROW_BLOCK
+    counts[step.TILES] = len(tiling.tile_starts)
+    counts[step.SPLIT_ROWS] = len(tiling.split_rows)
+    return counts
+
+
+def _rows_of(floats: torch.Tensor) -> Rows:
+    return Rows(floats.data_ptr(), 4 * floats.stride(0))

@@ -1,13 +1,13 @@
 """The threads that run a kernel together."""
 
+import functools
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import new_counters
 
-_Job = tuple[Callable[..., None], tuple[Any, ...]]
+_Inbox = queue.SimpleQueue[Callable[[], None] | None]
 
 
 class Team:
@@ -18,27 +18,26 @@ class Team:
     """
 
     def __init__(self, size: int, owner: object) -> None:
-        self._inboxes = [queue.SimpleQueue[_Job | None]() for _ in range(size - 1)]
-        for number, inbox in enumerate(self._inboxes, 1):
-            arguments = (number, inbox, owner)
-            threading.Thread(target=_help, args=arguments, name="kernel", daemon=True).start()
+        self.size = size
+        self._inboxes = [_Inbox() for _ in range(size - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=_help, args=(inbox, owner), name="kernel", daemon=True).start()
 
     def run(
-        self, kernel: Callable[..., None], phases: int, *arguments: Any, most: int | None = None
+        self, kernel: Callable[..., None], *arguments: object, phases: int, most_threads: int
     ) -> None:
-        """Returns when all work is done, on at `most` so many threads."""
-        helpers = self._inboxes if most is None else self._inboxes[: most - 1]
-        arguments = (new_counters(phases, 1 + len(helpers)), *arguments)
-        for inbox in helpers:
-            inbox.put((kernel, arguments))
-        kernel(0, *arguments)
+        """Call `kernel(thread, counters, *arguments)` on each thread. Returns when all is done."""
+        helpers = self._inboxes[: most_threads - 1]
+        counters = new_counters(phases, 1 + len(helpers))
+        for thread, inbox in enumerate(helpers, 1):
+            inbox.put(functools.partial(kernel, thread, counters, *arguments))
+        kernel(0, counters, *arguments)
 
     def close(self) -> None:
         for inbox in self._inboxes:
             inbox.put(None)
 
 
-def _help(number: int, inbox: "queue.SimpleQueue[_Job | None]", _owner: object) -> None:
-    while (job := inbox.get()) is not None:
-        kernel, arguments = job
-        kernel(number, *arguments)
+def _help(inbox: _Inbox, _owner: object) -> None:
+    for job in iter(inbox.get, None):
+        job()

@@ -1,153 +1,119 @@
 """Reading panels in the 12-bit form that `compact_format` defines."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.types.containers import UniTuple
-from numba.extending import intrinsic
+from llvmlite.ir import IRBuilder, Value
 
-from tokenway_worker.native.backends.cpu.kernels.records import Record
-from tokenway_worker.native.backends.cpu.simd import llvm
+from tokenway_worker.native.backends.cpu.simd import compact_format, llvm
 from tokenway_worker.native.backends.cpu.simd.compact_format import (
     GROUP_BYTES,
     GROUP_TERMS,
     KEPT_BITS,
-    LINE,
+    PLACEHOLDER,
+    PLACEHOLDER_BITS,
     ROTATIONS,
     SCALES_BYTES,
     SPARE_BITS,
-    STAND_IN,
-    STAND_IN_BITS,
-    header_bytes,
 )
-from tokenway_worker.native.backends.cpu.simd.llvm import (
-    FLOATS,
-    I32,
-    I64,
-    INTS,
-    Builder,
-    Type,
-    Value,
-)
-from tokenway_worker.native.backends.cpu.simd.target import LANES, PANEL, inlined
-from tokenway_worker.native.backends.cpu.simd.tiles import Tile, add_step, prefetch
+from tokenway_worker.native.backends.cpu.simd.compiler import inlined
+from tokenway_worker.native.backends.cpu.simd.elements import read_element
+from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Tile, Vector, emits
+from tokenway_worker.native.backends.cpu.simd.llvm import FLOATS, I32, INTS
+from tokenway_worker.native.backends.cpu.simd.target import CACHE_LINE, LANES, PANEL
+from tokenway_worker.native.backends.cpu.simd.tiles import Rows, add_step, row_address
 from tokenway_worker.native.backends.cpu.simd.vectors import (
-    VECTOR,
-    Element,
     load,
+    prefetch,
     read,
-    read_element,
-    read_integer,
+    read_int32,
     splat,
-    step_depth,
     store,
+    write,
 )
 
-_header_bytes = inlined(header_bytes)
+_header_bytes = inlined(compact_format.header_bytes)
 
 
-@inlined
-def applies(element: Element, op: Record) -> bool:
-    """Asking the element first lets the compiler drop the branch for all others."""
-    return bool(step_depth(element) == 2 and op.is_compact)
+class _Exception(NamedTuple):
+    """A weight that the 12 bits cannot hold."""
+
+    term: int
+    column: int
+    value: float
 
 
-@intrinsic
-def _masks(_: Any) -> Any:
+def _mask(builder: IRBuilder, bits: int) -> Value:
     """Hidden from LLVM, which would load a known constant again in every turn of a loop."""
-    rotated = [(SPARE_BITS << amount | SPARE_BITS >> 32 - amount) % 2**32 for amount in ROTATIONS]
-
-    def body(builder: Builder) -> Value:
-        identity = ir.FunctionType(I32, [I32])
-        masks = ir.Constant(ir.ArrayType(FLOATS, 5), None)
-        for index, bits in enumerate([STAND_IN_BITS, KEPT_BITS, *rotated]):
-            hidden = builder.asm(identity, "", "=r,0", [I32(bits)], side_effect=False)
-            vector = builder.bitcast(llvm.broadcast(builder, hidden), FLOATS)
-            masks = builder.insert_value(masks, vector, index)
-        return masks
-
-    return llvm.emitter(UniTuple(VECTOR, 5), (), body)
+    identity = ir.FunctionType(I32, [I32])
+    hidden = builder.asm(identity, "", "=r,0", [I32(bits)], side_effect=False)
+    return llvm.broadcast(builder, hidden)
 
 
-@intrinsic
-def _decode(_: Any, group: Type, masks: Type) -> Any:
+@emits(int, returns=tuple[Vector, ...])
+def _decode(builder: IRBuilder, group: Value) -> Value:
     """Two steps of a panel, each as two vectors of columns."""
-
-    def body(builder: Builder, group: Value, masks: Value) -> Value:
-        unpacked = cgutils.unpack_tuple(builder, masks)
-        fixed, kept, *parts = (builder.bitcast(mask, INTS) for mask in unpacked)
-        vectors, fourth = ir.Constant(ir.ArrayType(FLOATS, 4), None), fixed
-        for host, amount in enumerate(ROTATIONS):
-            words = llvm.load(builder, builder.add(group, I64(host * LINE)), INTS)
-            own = builder.or_(builder.and_(words, kept), fixed)
-            vectors = builder.insert_value(vectors, builder.bitcast(own, FLOATS), host)
-            arguments = (words, words, llvm.constant(INTS, amount))
-            rotated = llvm.call(builder, f"llvm.fshl.v{LANES}i32", INTS, *arguments)
-            fourth = builder.or_(builder.and_(rotated, parts[host]), fourth)
-        return builder.insert_value(vectors, builder.bitcast(fourth, FLOATS), 3)
-
-    return llvm.emitter(UniTuple(VECTOR, 4), (types.int64, masks), body)
+    with builder.goto_entry_block():
+        fixed = _mask(builder, PLACEHOLDER_BITS)
+        kept = _mask(builder, KEPT_BITS)
+        moved = [
+            _mask(builder, (SPARE_BITS << n | SPARE_BITS >> 32 - n) % 2**32) for n in ROTATIONS
+        ]
+    vectors = []
+    fourth = fixed
+    for line, amount in enumerate(ROTATIONS):
+        words = llvm.load(builder, builder.add(group, llvm.I64(line * CACHE_LINE)), INTS)
+        vectors.append(builder.or_(builder.and_(words, kept), fixed))
+        arguments = (words, words, llvm.constant(INTS, amount))
+        rotated = llvm.call(builder, f"llvm.fshl.v{LANES}i32", INTS, *arguments)
+        fourth = builder.or_(builder.and_(rotated, moved[line]), fourth)
+    return llvm.array_of(builder, [builder.bitcast(x, FLOATS) for x in (*vectors, fourth)])
 
 
 @inlined
 def accumulate(
-    element: Element,
-    tile: Tile,
-    panel: int,
-    depth: int,
-    left: tuple[int, int],
-    ahead: tuple[int, int],
+    element: Element, tile: Tile, panel: int, depth: int, left: Rows, ahead: int, ahead_bytes: int
 ) -> Tile:
-    """As `tiles.accumulate`, over a whole panel. `ahead` is an address and a size."""
-    a, row_stride = left
-    soon, pace = ahead[0], -(-ahead[1] // (depth // GROUP_TERMS))
-    groups, masks = panel + _header_bytes(depth), _masks()
-    for group in range(depth // GROUP_TERMS):
+    """As `tiles.accumulate`, over a whole panel."""
+    groups = panel + _header_bytes(depth)
+    count = depth // GROUP_TERMS
+    pace = (ahead_bytes + count - 1) // count
+    for group in range(count):
         for third in range(3):
-            prefetch(soon + group * pace + third * pace // 3)
-        b0, b1, b2, b3 = _decode(groups + group * GROUP_BYTES, masks)
-        tile = add_step(element, tile, a + 8 * group, row_stride, b0, b1)
-        tile = add_step(element, tile, a + 8 * group + 4, row_stride, b2, b3)
+            prefetch(ahead + group * pace + third * pace // 3)
+        columns = _decode(groups + group * GROUP_BYTES)
+        operands = left.address + 8 * group
+        tile = add_step(element, tile, operands, left.stride, columns[0], columns[1])
+        tile = add_step(element, tile, operands + 4, left.stride, columns[2], columns[3])
     return tile
 
 
 @inlined
 def expand(panel: int, depth: int, target: int) -> None:
-    """Write the panel in 16 bits: still divided by its scales, and with the stand-ins."""
-    groups, masks = panel + _header_bytes(depth), _masks()
+    """Write the panel in 16 bits: still divided by its scales, and with the placeholders."""
+    groups = panel + _header_bytes(depth)
     for group in range(depth // GROUP_TERMS):
-        vectors = _decode(groups + group * GROUP_BYTES, masks)
+        vectors = _decode(groups + group * GROUP_BYTES)
         for n in range(4):
             store(target, (4 * group + n) * LANES, vectors[n])
 
 
 @inlined
-def _exception_count(panel: int) -> int:
-    count: int = read_integer(panel + SCALES_BYTES, 0)
-    return count
-
-
-@inlined
-def _exception(panel: int, number: int) -> tuple[int, int, float]:
-    """Its term, its column and its value."""
-    entry = panel + SCALES_BYTES + 8 * (1 + number)
-    index = read_integer(entry, 0)
-    return index // (2 * PANEL) * 2 + index % 2, index // 2 % PANEL, read(entry, 1)
-
-
-@inlined
-def restore_sums(element: Element, panel: int, left: tuple[int, int], rows: int, sums: int) -> None:
-    """Scale a tile's sums, and add what the stand-ins have left out."""
-    for at in range(0, rows * PANEL, LANES):
-        store(sums, at, load(sums, at) * load(panel, at % PANEL))
+def restore_sums(element: Element, panel: int, left: Rows, count: int, sums: int) -> None:
+    """Scale the sums of `count` rows, and add what the placeholders have left out."""
+    low_scales = load(panel, 0)
+    high_scales = load(panel, LANES)
+    for at in range(0, count * PANEL, PANEL):
+        store(sums, at, load(sums, at) * low_scales)
+        store(sums, at + LANES, load(sums, at + LANES) * high_scales)
     for number in range(_exception_count(panel)):
         term, column, value = _exception(panel, number)
-        missing = value - np.float32(STAND_IN) * read(panel, column)
-        for row in range(rows):
-            x, at = read_element(element, left[0] + row * left[1], term), row * PANEL + column
-            store(sums, at, read(sums, at) + x * missing)
+        missing = value - np.float32(PLACEHOLDER) * read(panel, column)
+        for row in range(count):
+            x = read_element(element, row_address(left, row), term)
+            at = row * PANEL + column
+            write(sums, at, read(sums, at) + x * missing)
 
 
 @inlined
@@ -156,6 +122,19 @@ def restore_column(panel: int, depth: int, column: int, weights: int) -> None:
     for term in range(0, depth, LANES):
         store(weights, term, load(weights, term) * splat(read(panel, column)))
     for number in range(_exception_count(panel)):
-        term, owner, value = _exception(panel, number)
-        if owner == column:
-            store(weights, term, value)
+        exception = _exception(panel, number)
+        if exception.column == column:
+            write(weights, exception.term, exception.value)
+
+
+@inlined
+def _exception_count(panel: int) -> int:
+    return read_int32(panel + SCALES_BYTES, 0)
+
+
+@inlined
+def _exception(panel: int, number: int) -> _Exception:
+    entry = panel + SCALES_BYTES + 8 * (1 + number)
+    index = read_int32(entry, 0)
+    term = index // (2 * PANEL) * 2 + index % 2
+    return _Exception(term, index // 2 % PANEL, read(entry, 1))

@@ -1,246 +1,149 @@
-"""A vector of 16 float32 for numba kernels, and access to memory by address.
+"""Arithmetic on vectors of float32, and access to memory by address.
 
-LLVM lowers the vector to whatever registers the target has. Addresses are plain integers, so that
-a table of operations can hold them.
+Addresses are plain integers, so that a table of operations can hold them. `load` and `store` move
+a vector; `read` and `write` move one number.
 """
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba.core import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import lower_builtin, type_callable
 
 from tokenway_worker.native.backends.cpu.simd import llvm
-from tokenway_worker.native.backends.cpu.simd.llvm import (
-    F32,
-    FLOATS,
-    I16,
-    I32,
-    I64,
-    INTS,
-    Builder,
-    Type,
-    Value,
-    constant,
-    emitter,
-)
+from tokenway_worker.native.backends.cpu.simd.intrinsics import NOTHING, VECTOR, Vector, emits
+from tokenway_worker.native.backends.cpu.simd.llvm import F32, FLOATS, I32, I64, INTS, LANE_NUMBERS
 from tokenway_worker.native.backends.cpu.simd.target import LANES
-from tokenway_worker.native.sampling.interface import MIX_ROUNDS
-
-Vector = Any
-Element = Any
-"""A value whose type says how weights and the KV cache are stored; see `llvm.BFLOAT16`."""
-
-
-class _VectorType(types.Type):
-    pass
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, numba_type: Type) -> None:
-        super().__init__(manager, numba_type, FLOATS)
-
 
 LOG2_E = math.log2(math.e)
-VECTOR = _VectorType("float32x16")
-_INT, _FLOAT, _NONE = types.int64, types.float32, types.none
-_LANE_NUMBERS = ir.Constant(INTS, list(range(LANES)))
+
+_Instruction = Callable[[IRBuilder, Value, Value], Value]
 
 
-def _define_operator(symbol: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, a: Type, b: Type) -> Any:
-        return emitter(VECTOR, (a, b), lambda ir, x, y: getattr(ir, instruction)(x, y))
+def _define_operator(symbol: object, instruction: _Instruction) -> None:
+    def result_type(a: types.Type, b: types.Type) -> types.Type | None:
+        return VECTOR if a == b == VECTOR else None
 
-    @overload(symbol, jit_options={"forceinline": True}, strict=False)
-    def on_vectors(a: Type, b: Type) -> Any:
-        return (lambda a, b: apply(a, b)) if a == b == VECTOR else None
+    def lower(_context: object, builder: IRBuilder, _signature: object, pair: list[Value]) -> Value:
+        return instruction(builder, *pair)
 
-
-_define_operator(operator.add, "fadd")
-_define_operator(operator.sub, "fsub")
-_define_operator(operator.mul, "fmul")
-_define_operator(operator.truediv, "fdiv")
+    type_callable(symbol)(lambda _context: result_type)
+    lower_builtin(symbol, VECTOR, VECTOR)(lower)
 
 
-def _at(builder: Builder, base: Value, index: Value, size: int) -> Value:
-    return builder.add(base, builder.mul(index, I64(size)))
+_define_operator(operator.add, IRBuilder.fadd)
+_define_operator(operator.sub, IRBuilder.fsub)
+_define_operator(operator.mul, IRBuilder.fmul)
+_define_operator(operator.truediv, IRBuilder.fdiv)
 
 
-@intrinsic
-def splat(_: Any, number: Type) -> Any:
-    return emitter(VECTOR, (_FLOAT,), llvm.broadcast)
+@emits(float, returns=Vector)
+def splat(builder: IRBuilder, number: Value) -> Value:
+    return llvm.broadcast(builder, number)
 
 
-@intrinsic
-def load(_: Any, base: Type, index: Type) -> Any:
-    """The float32 from `index` on."""
-    return emitter(VECTOR, (_INT, _INT), lambda b, p, i: llvm.load(b, _at(b, p, i, 4), FLOATS))
+@emits(int, int, returns=Vector)
+def load(builder: IRBuilder, base: Value, index: Value) -> Value:
+    return llvm.load(builder, llvm.offset(builder, base, index, 4), FLOATS)
 
 
-@intrinsic
-def store(_: Any, base: Type, index: Type, value: Type) -> Any:
-    """Store a vector or one float32."""
-    parameters = (_INT, _INT, value if value == VECTOR else _FLOAT)
-    return emitter(_NONE, parameters, lambda b, p, i, x: llvm.store(b, _at(b, p, i, 4), x))
+@emits(int, int, Vector, returns=NOTHING)
+def store(builder: IRBuilder, base: Value, index: Value, x: Value) -> None:
+    llvm.store(builder, llvm.offset(builder, base, index, 4), x)
 
 
-@intrinsic
-def read(_: Any, base: Type, index: Type) -> Any:
-    """One float32."""
-    return emitter(_FLOAT, (_INT, _INT), lambda b, p, i: llvm.load(b, _at(b, p, i, 4), F32))
+@emits(int, int, returns=float)
+def read(builder: IRBuilder, base: Value, index: Value) -> Value:
+    return llvm.load(builder, llvm.offset(builder, base, index, 4), F32)
 
 
-@intrinsic
-def read_integer(_: Any, base: Type, index: Type) -> Any:
-    """One int32."""
-    return emitter(types.int32, (_INT, _INT), lambda b, p, i: llvm.load(b, _at(b, p, i, 4), I32))
+@emits(int, int, float, returns=NOTHING)
+def write(builder: IRBuilder, base: Value, index: Value, x: Value) -> None:
+    llvm.store(builder, llvm.offset(builder, base, index, 4), x)
 
 
-@intrinsic
-def read_element(_: Any, element: Type, base: Type, index: Type) -> Any:
-    def body(builder: Builder, _element: Value, base: Value, index: Value) -> Value:
-        address = _at(builder, base, index, element.bitwidth // 8)
-        stored = llvm.load(builder, address, F32 if element == llvm.FLOAT32 else I16)
-        return llvm.widen(builder, element, stored)
-
-    return emitter(_FLOAT, (element, _INT, _INT), body)
+@emits(int, int, returns=int)
+def read_int32(builder: IRBuilder, base: Value, index: Value) -> Value:
+    return builder.sext(llvm.load(builder, llvm.offset(builder, base, index, 4), I32), I64)
 
 
-def _narrowing_store(element: Type, stored_as: Type, value: Type) -> Any:
-    def body(builder: Builder, _element: Value, base: Value, index: Value, x: Value) -> None:
-        address = _at(builder, base, index, stored_as.bitwidth // 8)
-        llvm.store(builder, address, llvm.narrow(builder, stored_as, x))
-
-    return emitter(_NONE, (element, _INT, _INT, value if value == VECTOR else _FLOAT), body)
+@emits(int, int, int, returns=NOTHING)
+def write_int32(builder: IRBuilder, base: Value, index: Value, x: Value) -> None:
+    llvm.store(builder, llvm.offset(builder, base, index, 4), builder.trunc(x, I32))
 
 
-@intrinsic
-def write_element(_: Any, element: Type, base: Type, index: Type, value: Type) -> Any:
-    return _narrowing_store(element, element, value)
+@emits(int, returns=NOTHING)
+def prefetch(builder: IRBuilder, address: Value) -> None:
+    """Start to fetch a cache line. Any address is safe."""
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    for_reading = I32(0)
+    into_level_one = I32(3)
+    as_data = I32(1)
+    arguments = (pointer, for_reading, into_level_one, as_data)
+    llvm.call(builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
 
-@intrinsic
-def store_operand(_: Any, element: Type, base: Type, index: Type, value: Type) -> Any:
-    """Store the left side of a later product: bfloat16 if that goes in pairs, else float32."""
-    return _narrowing_store(element, element if llvm.is_paired(element) else llvm.FLOAT32, value)
+@emits(Vector, Vector, Vector, returns=Vector)
+def multiply_add(builder: IRBuilder, a: Value, b: Value, c: Value) -> Value:
+    return llvm.multiply_add(builder, a, b, c)
 
 
-@intrinsic
-def element_bytes(_: Any, element: Type) -> Any:
-    return emitter(_INT, (element,), lambda *_: I64(element.bitwidth // 8))
+@emits(Vector, Vector, returns=Vector)
+def maximum(builder: IRBuilder, a: Value, b: Value) -> Value:
+    """`b` where either is NaN."""
+    return llvm.larger(builder, a, b)
 
 
-@intrinsic
-def step_depth(_: Any, element: Type) -> Any:
-    """How many terms of a dot product one instruction takes."""
-    return emitter(_INT, (element,), lambda *_: I64(2 if llvm.is_paired(element) else 1))
+@emits(Vector, Vector, returns=Vector)
+def minimum(builder: IRBuilder, a: Value, b: Value) -> Value:
+    """`b` where either is NaN."""
+    return llvm.smaller(builder, a, b)
 
 
-@intrinsic
-def multiply_add(_: Any, a: Type, b: Type, c: Type) -> Any:
-    return emitter(VECTOR, (a, b, c), llvm.multiply_add)
+@emits(Vector, returns=Vector)
+def exp2(builder: IRBuilder, x: Value) -> Value:
+    return llvm.exp2(builder, x, degree=6)
 
 
-@intrinsic
-def where_at_least(_: Any, a: Type, b: Type, then: Type, otherwise: Type) -> Any:
-    def body(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
-        return builder.select(builder.fcmp_ordered(">=", a, b), then, otherwise)
-
-    return emitter(VECTOR, (a, b, then, otherwise), body)
-
-
-@intrinsic
-def first_lanes(_: Any, x: Type, count: Type, fill: Type) -> Any:
-    """The first `count` lanes of `x`, and `fill` in the others."""
-
-    def body(builder: Builder, x: Value, count: Value, fill: Value) -> Value:
-        limit = llvm.broadcast(builder, builder.trunc(count, I32))
-        kept = builder.icmp_signed("<", _LANE_NUMBERS, limit)
-        return builder.select(kept, x, llvm.broadcast(builder, fill))
-
-    return emitter(VECTOR, (x, _INT, _FLOAT), body)
+@emits(Vector, returns=Vector)
+def tanh(builder: IRBuilder, x: Value) -> Value:
+    one = llvm.constant(FLOATS, 1.0)
+    power = llvm.exp2(builder, builder.fmul(x, llvm.constant(FLOATS, 2 * LOG2_E)), degree=7)
+    far = builder.fdiv(builder.fsub(power, one), builder.fadd(power, one))
+    # Near zero that difference cancels, and a softcap would multiply the error.
+    square = builder.fmul(x, x)
+    near = builder.fmul(x, llvm.polynomial(builder, square, [1, -1 / 3, 2 / 15, -17 / 315]))
+    is_near = builder.fcmp_ordered("<", square, llvm.constant(FLOATS, 1 / 25))
+    return builder.select(is_near, near, far)
 
 
-def _larger(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+@emits(Vector, Vector, Vector, Vector, returns=Vector)
+def where_at_least(builder: IRBuilder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">=", a, b), then, otherwise)
 
 
-@intrinsic
-def maximum(_: Any, a: Type, b: Type) -> Any:
-    return emitter(VECTOR, (a, b), _larger)
+@emits(Vector, int, Vector, returns=Vector)
+def first_lanes(builder: IRBuilder, x: Value, count: Value, rest: Value) -> Value:
+    """The first `count` lanes of `x`, and the other lanes of `rest`."""
+    limit = llvm.broadcast(builder, builder.trunc(count, I32))
+    return builder.select(builder.icmp_signed("<", LANE_NUMBERS, limit), x, rest)
 
 
-def _fold(builder: Builder, x: Value, combine: Any) -> Value:
+@emits(Vector, returns=float)
+def lane_sum(builder: IRBuilder, x: Value) -> Value:
+    return _fold(builder, x, IRBuilder.fadd)
+
+
+@emits(Vector, returns=float)
+def lane_max(builder: IRBuilder, x: Value) -> Value:
+    return _fold(builder, x, llvm.larger)
+
+
+def _fold(builder: IRBuilder, x: Value, combine: _Instruction) -> Value:
     for distance in (8, 4, 2, 1):
         partners = ir.Constant(INTS, [lane ^ distance for lane in range(LANES)])
-        x = combine(x, builder.shuffle_vector(x, x, partners))
+        x = combine(builder, x, builder.shuffle_vector(x, x, partners))
     return builder.extract_element(x, I32(0))
-
-
-@intrinsic
-def lane_sum(_: Any, x: Type) -> Any:
-    return emitter(_FLOAT, (x,), lambda b, x: _fold(b, x, b.fadd))
-
-
-@intrinsic
-def lane_max(_: Any, x: Type) -> Any:
-    return emitter(_FLOAT, (x,), lambda b, x: _fold(b, x, lambda p, q: _larger(b, p, q)))
-
-
-@intrinsic
-def exp2(_: Any, x: Type) -> Any:
-    return emitter(VECTOR, (x,), lambda b, x: llvm.exp2(b, x, degree=6))
-
-
-@intrinsic
-def operand_exp2(_: Any, element: Type, x: Type) -> Any:
-    """`exp2`, no more exact than `store_operand` keeps."""
-    degree = 3 if llvm.is_paired(element) else 6
-    return emitter(VECTOR, (element, x), lambda b, _, x: llvm.exp2(b, x, degree))
-
-
-@intrinsic
-def exponential_noise(_: Any, first_token: Type, key_low: Type, key_high: Type) -> Any:
-    """-log(1 - u) for 16 tokens, where u is their hash as a fraction."""
-
-    def body(builder: Builder, first: Value, low: Value, high: Value) -> Value:
-        first, low, high = (
-            llvm.broadcast(builder, builder.trunc(value, I32)) for value in (first, low, high)
-        )
-        hashed = _mix(builder, builder.xor(builder.add(first, _LANE_NUMBERS), low))
-        hashed = _mix(builder, builder.add(hashed, high))
-        u, rest = _fraction(builder, hashed), _fraction(builder, builder.not_(hashed))
-        # Small noise decides the winner, so it comes from u itself, not from the rounded 1 - u.
-        series = builder.fmul(u, llvm.polynomial(builder, u, [1, 1 / 2, 1 / 3, 1 / 4, 1 / 5]))
-        is_small = builder.fcmp_ordered("<", u, constant(FLOATS, 1 / 16))
-        return builder.select(is_small, series, builder.fneg(_log(builder, rest)))
-
-    return emitter(VECTOR, (_INT, _INT, _INT), body)
-
-
-def _mix(builder: Builder, x: Value) -> Value:
-    for shift, factor in MIX_ROUNDS:
-        x = builder.xor(x, builder.lshr(x, constant(INTS, shift)))
-        x = builder.mul(x, constant(INTS, factor))
-    return builder.xor(x, builder.lshr(x, constant(INTS, 16)))
-
-
-def _fraction(builder: Builder, bits: Value) -> Value:
-    scale, half = constant(FLOATS, 2.0**-32), constant(FLOATS, 2.0**-33)
-    return llvm.multiply_add(builder, builder.uitofp(bits, FLOATS), scale, half)
-
-
-def _log(builder: Builder, x: Value) -> Value:
-    """With x = m * 2^e and m near 1: e * log(2) + 2 * atanh((m - 1) / (m + 1))."""
-    bits, one, fraction_bits = builder.bitcast(x, INTS), constant(FLOATS, 1.0), constant(INTS, 23)
-    root_half = builder.bitcast(constant(FLOATS, math.sqrt(0.5)), INTS)
-    exponent = builder.ashr(builder.sub(bits, root_half), fraction_bits)
-    m = builder.bitcast(builder.sub(bits, builder.shl(exponent, fraction_bits)), FLOATS)
-    z = builder.fdiv(builder.fsub(m, one), builder.fadd(m, one))
-    series = llvm.polynomial(builder, builder.fmul(z, z), [2, 2 / 3, 2 / 5, 2 / 7])
-    whole, log_two = builder.sitofp(exponent, FLOATS), constant(FLOATS, math.log(2))
-    return llvm.multiply_add(builder, whole, log_two, builder.fmul(z, series))

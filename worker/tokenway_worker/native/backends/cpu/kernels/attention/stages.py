@@ -1,218 +1,210 @@
-"""Attention straight from the pages of the KV pool.
+"""The stages of attention for a tile of queries: scores, softmax, and the weighted sum of values.
 
-The pool is [shelf][layer][KV head][keys, values][page]. So a head's pages lie in long runs, and yet
-memory is taken up only shelf by shelf. A page holds 16 tokens, packed as the right side of a
-product: keys with the tokens as columns, values with the tokens as terms.
-
-A row's softmax is taken over its whole context at once, in lanes aligned to absolute position, so
-it needs no splits and its bits are the same in any chunk.
+A query's softmax is taken over its whole context at once, in lanes aligned to absolute position,
+and each output sums its values in order. So its bits are the same in any tile, and however the
+stages are shared among threads.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenway_worker.native.backends.cpu.kernels.records import Record, StepRows
-from tokenway_worker.native.backends.cpu.kernels.rowwise import inverse_rms
-from tokenway_worker.native.backends.cpu.kernels.work_sharing import Lease, read_lease, settle
+from tokenway_worker.native.backends.cpu.kernels.attention import kv_pool
+from tokenway_worker.native.backends.cpu.kernels.attention.kv_pool import Pool, Run
+from tokenway_worker.native.backends.cpu.kernels.attention.layer import Layer, rotate
+from tokenway_worker.native.backends.cpu.kernels.step import Step
+from tokenway_worker.native.backends.cpu.simd.compiler import inlined, kernel
+from tokenway_worker.native.backends.cpu.simd.elements import (
+    element_bytes,
+    operand_exp2,
+    step_depth,
+    store_operand,
+    write_operand,
+)
+from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Tile
 from tokenway_worker.native.backends.cpu.simd.target import (
-    HALF_TILE_ROWS,
     LANES,
     PAGE,
+    SHORT_TILE_ROWS,
+    TILE_COLUMNS,
     TILE_ROWS,
-    inlined,
-    kernel,
+    TILE_VECTORS,
 )
 from tokenway_worker.native.backends.cpu.simd.tiles import (
-    TILE_COLUMNS,
-    Tile,
+    Columns,
+    Rows,
     accumulate,
-    packed_index,
-    prefetch_rows,
+    row_address,
     store_tile,
     zero_tile,
 )
 from tokenway_worker.native.backends.cpu.simd.vectors import (
     LOG2_E,
-    Element,
-    element_bytes,
     first_lanes,
     lane_max,
     lane_sum,
     load,
     maximum,
     multiply_add,
-    operand_exp2,
     read,
     splat,
-    step_depth,
     store,
-    store_operand,
-    write_element,
+    tanh,
+    write,
 )
 
-HEAD_PADDING = 2 * LANES
-"""Floats after a head in scratch memory, into which whole vectors may spill."""
+_HEAD_PADDING = 2 * LANES  # Floats after a head in scratch memory, into which vectors may spill.
 _PAGES_AHEAD = 4
 
-Context = tuple[int, int, int]
-"""A sequence's place in `blocks`, the tokens to attend to, and the address of its head's keys."""
+
+class Queries(NamedTuple):
+    """Up to a tile of the queries that share one KV head, counted by row and then by head."""
+
+    kv_head: int
+    row: int
+    skipped: int
+    """How many queries of `row` and the rows after it come before the first of these."""
+    size: int
+
+
+class Query(NamedTuple):
+    row: int
+    head: int
+
+
+class Context(NamedTuple):
+    """The positions of one sequence that some queries attend to."""
+
+    table: int
+    start: int
+    """The first position of a page. Scores are counted from here."""
+    end: int
+
+
+class Scratch(NamedTuple):
+    heads: Rows
+    """A tile of queries, and later of results."""
+    rotated: int
+    totals: int
+    """The divisor of each query's softmax."""
+    scores: Rows
 
 
 def scratch_bytes(head_dim: int, score_stride: int) -> int:
-    """A tile of heads, one more head, each row's divisor, and a tile of scores."""
-    return 4 * ((TILE_ROWS + 1) * (head_dim + HEAD_PADDING) + LANES) + TILE_ROWS * score_stride
+    return 4 * ((TILE_ROWS + 1) * (head_dim + _HEAD_PADDING) + LANES) + TILE_ROWS * score_stride
 
 
 @inlined
-def _page_bytes(element: Element, shape: Record) -> int:
-    size: int = PAGE * shape.head_dim * element_bytes(element)
-    return size
+def divide_scratch(layer: Layer, address: int) -> Scratch:
+    heads = Rows(address, 4 * (layer.head_dim + _HEAD_PADDING))
+    rotated = row_address(heads, TILE_ROWS)
+    totals = rotated + heads.stride
+    return Scratch(heads, rotated, totals, Rows(totals + 4 * LANES, layer.score_stride))
 
 
 @inlined
-def _run_bytes(element: Element, shape: Record) -> int:
-    """Of one head's keys, or its values, on one shelf."""
-    size: int = _page_bytes(element, shape) << shape.shelf_shift
-    return size
+def query_at(layer: Layer, queries: Queries, index: int) -> Query:
+    group = layer.heads // layer.kv_heads
+    rows, within = divmod(queries.skipped + index, group)
+    return Query(queries.row + rows, queries.kv_head * group + within)
 
 
 @inlined
-def _page_offset(element: Element, shape: Record, rows: StepRows, table: int, page: int) -> int:
-    # Blocks hold a power of two of pages, and shifting is far cheaper than dividing.
-    block = rows.blocks[table + (page >> shape.page_shift)]
-    number = (block << shape.page_shift) + (page & ((1 << shape.page_shift) - 1))
-    shelf, within = number >> shape.shelf_shift, number & ((1 << shape.shelf_shift) - 1)
-    offset: int = shelf * shape.shelf_stride + within * _page_bytes(element, shape)
-    return offset
+def context_of(layer: Layer, step: Step, first_row: int, last_row: int) -> Context:
+    start = max(0, int(step.positions[first_row]) + 1 - layer.window)
+    table = kv_pool.block_table(layer.pool, step, first_row)
+    return Context(table, start - start % PAGE, int(step.positions[last_row]) + 1)
 
 
-@kernel
-def _rotate(shape: Record, source: int, scale: int, position: int, target: int) -> None:
-    """Normalise one head if it has a `scale`, and apply RoPE."""
-    half = shape.head_dim // 2
-    angles = shape.rope + 4 * position * shape.head_dim
-    factor = inverse_rms(source, shape.head_dim, shape.norm_epsilon) if scale else splat(1)
-    # The second half goes last, and overwrites what the first spilled.
-    for own, other, sign in ((0, half, -1), (half, 0, 1)):
-        for at in range(0, half, LANES):
-            x, partner = load(source, own + at), load(source, other + at)
-            if scale:
-                x = x * factor * load(scale, own + at)
-                partner = partner * factor * load(scale, other + at)
-            turned = partner * splat(sign) * load(angles, half + at)
-            store(target, own + at, x * load(angles, at) + turned)
-
-
-@kernel
-def write_cache(
-    element: Element, op: Record, shape: Record, rows: StepRows, row: int, scratch: int
+@inlined
+def load_queries(
+    element: Element, layer: Layer, step: Step, queries: Queries, scratch: Scratch
 ) -> None:
-    position, table, head_dim = rows.positions[row], rows.tables[row], shape.head_dim
-    slot = position % PAGE
-    page = op.cache + _page_offset(element, shape, rows, table, position // PAGE)
-    region = _run_bytes(element, shape)
-    is_last = row + 1 == len(rows.tables) or rows.tables[row + 1] != table
-    for head in range(shape.kv_heads):
-        key = op.source + row * op.source_stride + 4 * (shape.heads + head) * head_dim
-        value = key + 4 * shape.kv_heads * head_dim
-        keys, values = page + 2 * head * region, page + (2 * head + 1) * region
-        _rotate(shape, key, op.weights, position, scratch)
-        for at in range(head_dim):
-            write_element(element, keys, packed_index(element, at, slot, PAGE), read(scratch, at))
-            index = packed_index(element, slot, at, head_dim)
-            write_element(element, values, index, read(value, at))
-        if is_last and (slot + 1) % step_depth(element):
-            # The other half of the pair is read too, and zero times a stale NaN is NaN.
-            for at in range(head_dim):
-                write_element(element, values, packed_index(element, slot + 1, at, head_dim), 0)
+    for index in range(queries.size):
+        row, head = query_at(layer, queries, index)
+        position = int(step.positions[row])
+        rotate(layer, layer.q_norm, row_address(layer.qkv, row), head, position, scratch.rotated)
+        target = row_address(scratch.heads, index)
+        for at in range(0, layer.head_dim, LANES):
+            store_operand(element, target, at, load(scratch.rotated, at))
 
 
-@kernel
-def attend(
-    element: Element, op: Record, shape: Record, rows: StepRows, lease: Lease, scratch: int
-) -> bool:
-    """A few tokens of one sequence, for all the query heads that share one KV head."""
-    item, tile_count = read_lease(lease)[0], len(rows.tiles) - 1
-    kv_head, first_row = item // tile_count, rows.tiles[item % tile_count]
-    group, head_dim = shape.heads // shape.kv_heads, shape.head_dim
-    queries = (rows.tiles[item % tile_count + 1] - first_row) * group
-    keys = op.cache + 2 * kv_head * _run_bytes(element, shape)
-    head_stride = 4 * (head_dim + HEAD_PADDING)
-    heads, rotated = (scratch, head_stride), scratch + TILE_ROWS * head_stride
-    divisors = rotated + head_stride
-    scores = (divisors + 4 * LANES, shape.score_stride)
-    own = op.source + first_row * op.source_stride + 4 * kv_head * group * head_dim
-    prefetch_rows(own, op.source_stride, queries // group, 4 * group * head_dim)
-    for first in range(0, queries, TILE_ROWS):
-        count = min(TILE_ROWS, queries - first)
-        for index in range(count):
-            row, head = first_row + (first + index) // group, (first + index) % group
-            query = own + (row - first_row) * op.source_stride + 4 * head * head_dim
-            _rotate(shape, query, op.weights, rows.positions[row], rotated)
-            for at in range(0, head_dim, LANES):
-                store_operand(element, scratch + index * head_stride, at, load(rotated, at))
-        length = rows.positions[first_row + (first + count - 1) // group] + 1
-        context = (np.int64(rows.tables[first_row]), length, keys)
-        if count <= HALF_TILE_ROWS:
-            _score(element, zero_tile(HALF_TILE_ROWS), shape, rows, context, heads, scores)
-        else:
-            _score(element, zero_tile(TILE_ROWS), shape, rows, context, heads, scores)
-        for index in range(count):
-            visible = rows.positions[first_row + (first + index) // group] + 1
-            total = _exponentiate(element, scores[0] + index * scores[1], visible, length, head_dim)
-            store(divisors, index, total)
-        if count <= HALF_TILE_ROWS:
-            _weigh(element, zero_tile(HALF_TILE_ROWS), shape, rows, context, scores, heads)
-        else:
-            _weigh(element, zero_tile(TILE_ROWS), shape, rows, context, scores, heads)
-        if first == 0 and not settle(lease):
-            return False
-        for index in range(count):
-            row, head = first_row + (first + index) // group, (first + index) % group
-            source, target = scratch + index * head_stride, op.target + row * op.target_stride
-            column = (kv_head * group + head) * head_dim
-            _write_head(element, source, read(divisors, index), head_dim, target, column)
-    return True
+@inlined
+def score(
+    element: Element, pool: Pool, context: Context, queries: Queries, scratch: Scratch
+) -> None:
+    """Multiply the loaded queries with the keys."""
+    keys = kv_pool.key_run(element, pool, queries.kv_head)
+    values = kv_pool.value_run(element, pool, queries.kv_head, 0)
+    if queries.size <= SHORT_TILE_ROWS:
+        _score(element, zero_tile(SHORT_TILE_ROWS), pool, context, keys, values, scratch)
+    else:
+        _score(element, zero_tile(TILE_ROWS), pool, context, keys, values, scratch)
 
 
 @inlined
 def _score(
     element: Element,
     zeros: Tile,
-    shape: Record,
-    rows: StepRows,
+    pool: Pool,
     context: Context,
-    queries: tuple[int, int],
-    scores: tuple[int, int],
+    keys: Run,
+    values: Run,
+    scratch: Scratch,
 ) -> None:
-    table, length, keys = context
-    last = (length - 1) // PAGE
-    steps = shape.head_dim // step_depth(element)
+    table = context.table
+    first_page = context.start // PAGE
+    last_page = (context.end - 1) // PAGE
+    steps = keys.width // step_depth(element)
     stride = PAGE * step_depth(element) * element_bytes(element)
-    values = keys + _run_bytes(element, shape)
-    for page in range(0, last + 1, TILE_COLUMNS // PAGE):
-        first = keys + _page_offset(element, shape, rows, table, page)
-        second = keys + _page_offset(element, shape, rows, table, min(page + 1, last))
-        region, soon = keys, page + _PAGES_AHEAD
-        if soon > last:
-            region, soon = values, min(soon - last - 1, last)
-        ahead = (
-            region + _page_offset(element, shape, rows, table, soon),
-            region + _page_offset(element, shape, rows, table, min(soon + 1, last)),
-            stride,
+    for page in range(first_page, last_page + 1, TILE_VECTORS):
+        first = kv_pool.page_address(pool, table, keys, page)
+        second = kv_pool.page_address(pool, table, keys, min(page + 1, last_page))
+        ahead = Columns(
+            _page_ahead(pool, context, keys, values, page),
+            _page_ahead(pool, context, keys, values, page + 1),
+            stride if page + _PAGES_AHEAD <= last_page else values.page_bytes // steps,
         )
-        tile = accumulate(element, zeros, steps, queries, (first, second, stride), ahead)
-        store_tile(tile, scores[0] + 4 * PAGE * page, scores[1])
+        right = Columns(first, second, stride)
+        tile = accumulate(element, zeros, steps, scratch.heads, right, ahead)
+        target = scratch.scores.address + 4 * PAGE * (page - first_page)
+        store_tile(tile, target, scratch.scores.stride)
+
+
+@inlined
+def _page_ahead(pool: Pool, context: Context, run: Run, next_run: Run, page: int) -> int:
+    """The page to fetch while this one is multiplied. After a run's end comes the next run."""
+    last_page = (context.end - 1) // PAGE
+    page += _PAGES_AHEAD
+    if page > last_page:
+        run = next_run
+        page = min(context.start // PAGE + page - last_page - 1, last_page)
+    return kv_pool.page_address(pool, context.table, run, page)
 
 
 @kernel
-def _exponentiate(element: Element, scores: int, visible: int, length: int, head_dim: int) -> float:
-    """Turn scores into weights in place, with zeros from `visible` to `length`. Returns the sum."""
+def softmax(
+    element: Element, layer: Layer, context: Context, head: int, position: int, scores: int
+) -> float:
+    """Turn one query's scores into operands in place, with zeros where it sees nothing.
+
+    They are not yet divided by their sum, which is returned.
+    """
+    visible = position + 1 - context.start
+    unit = layer.scale
+    if layer.softcap:
+        unit = layer.softcap
+        for at in range(0, visible, LANES):
+            store(scores, at, tanh(load(scores, at) * splat(layer.scale / layer.softcap)))
+    for at in range(visible - layer.window):
+        write(scores, at, -np.inf)
     whole = visible - visible % LANES
-    tail = first_lanes(load(scores, whole), visible - whole, -np.inf)
-    peaks = tail
+    tail = first_lanes(load(scores, whole), visible - whole, splat(-np.inf))
+    sink = splat(read(layer.sinks, head) / unit if layer.sinks else -np.inf)
+    peaks = maximum(sink, tail)
     for at in range(0, whole, LANES):
         peaks = maximum(peaks, load(scores, at))
-    scale = splat(LOG2_E / np.sqrt(head_dim))
+    scale = splat(LOG2_E * unit)
     shift = splat(-lane_max(peaks)) * scale
     sums = splat(0)
     for at in range(0, whole, LANES):
@@ -221,48 +213,82 @@ def _exponentiate(element: Element, scores: int, visible: int, length: int, head
         store_operand(element, scores, at, weights)
     weights = operand_exp2(element, multiply_add(tail, scale, shift))
     store_operand(element, scores, whole, weights)
-    for at in range(whole + LANES, length, LANES):
+    for at in range(whole + LANES, context.end - context.start, LANES):
         store_operand(element, scores, at, splat(0))
-    total: float = lane_sum(sums + weights)
+    total = lane_sum(sums + weights)
+    if layer.sinks:
+        total += lane_max(operand_exp2(element, multiply_add(sink, scale, shift)))
     return total
+
+
+@inlined
+def weigh(
+    element: Element,
+    pool: Pool,
+    context: Context,
+    queries: Queries,
+    column: int,
+    weights: Rows,
+    results: Rows,
+) -> None:
+    """Sum the strip of values that starts at `column`."""
+    values = kv_pool.value_run(element, pool, queries.kv_head, column)
+    next_values = values
+    if column + TILE_COLUMNS < pool.head_dim:
+        next_values = kv_pool.value_run(element, pool, queries.kv_head, column + TILE_COLUMNS)
+    target = results.address + 4 * column
+    if queries.size <= SHORT_TILE_ROWS:
+        short = zero_tile(SHORT_TILE_ROWS)
+        short = _weigh(element, short, pool, context, values, next_values, weights)
+        store_tile(short, target, results.stride)
+    else:
+        tile = _weigh(element, zero_tile(TILE_ROWS), pool, context, values, next_values, weights)
+        store_tile(tile, target, results.stride)
 
 
 @inlined
 def _weigh(
     element: Element,
-    zeros: Tile,
-    shape: Record,
-    rows: StepRows,
+    tile: Tile,
+    pool: Pool,
     context: Context,
-    weights: tuple[int, int],
-    outputs: tuple[int, int],
-) -> None:
-    table, length, keys = context
-    last, depth = (length - 1) // PAGE, step_depth(element)
+    values: Run,
+    next_values: Run,
+    weights: Rows,
+) -> Tile:
+    depth = step_depth(element)
     column_bytes = depth * element_bytes(element)
-    stride, apart = shape.head_dim * column_bytes, LANES * column_bytes
-    for column in range(0, shape.head_dim, TILE_COLUMNS):
-        values = keys + _run_bytes(element, shape) + column * column_bytes
-        tile = zeros
-        for page in range(last + 1):
-            steps = (min(PAGE, length - page * PAGE) + depth - 1) // depth
-            now = values + _page_offset(element, shape, rows, table, page)
-            soon = values + _page_offset(
-                element, shape, rows, table, min(page + _PAGES_AHEAD, last)
-            )
-            left = (weights[0] + 4 * (PAGE // depth) * page, weights[1])
-            right, ahead = (now, now + apart, stride), (soon, soon + apart, stride)
-            tile = accumulate(element, tile, steps, left, right, ahead)
-        store_tile(tile, outputs[0] + 4 * column, outputs[1])
+    stride = values.width * column_bytes
+    apart = LANES * column_bytes
+    for position in range(context.start, context.end, PAGE):
+        steps = (min(PAGE, context.end - position) + depth - 1) // depth
+        now = kv_pool.page_address(pool, context.table, values, position // PAGE)
+        soon = _page_ahead(pool, context, values, next_values, position // PAGE)
+        left = Rows(weights.address + 4 * (position - context.start) // depth, weights.stride)
+        right = Columns(now, now + apart, stride)
+        tile = accumulate(element, tile, steps, left, right, Columns(soon, soon + apart, stride))
+    return tile
 
 
-@inlined
-def _write_head(
-    element: Element, source: int, divisor: float, head_dim: int, target: int, column: int
+@kernel
+def write_results(
+    element: Element, layer: Layer, queries: Queries, start: int, end: int, scratch: Scratch
 ) -> None:
-    """Stops at the head's end, because another thread may be writing the next head."""
-    whole = head_dim - head_dim % LANES
-    for at in range(0, whole, LANES):
-        store_operand(element, target, column + at, load(source, at) / splat(divisor))
-    for at in range(whole, head_dim):
-        store_operand(element, target, column + at, read(source, at) / divisor)
+    """Divide the dimensions from `start` to `end` by the softmax's sum, and write them out.
+
+    It stops exactly at the end, because another thread may be writing what follows.
+    """
+    whole = end - (end - start) % LANES
+    for index in range(queries.size):
+        row, head = query_at(layer, queries, index)
+        source = row_address(scratch.heads, index)
+        target = row_address(layer.target, row)
+        total = read(scratch.totals, index)
+        column = head * layer.head_dim
+        for at in range(start, whole, LANES):
+            store_operand(element, target, column + at, load(source, at) / splat(total))
+        for at in range(whole, end):
+            write_operand(element, target, column + at, read(source, at) / total)
+        if column + end == layer.heads * layer.head_dim:
+            for at in range(-(column + end) % LANES):
+                write_operand(element, target, column + end + at, 0)

@@ -1,0 +1,1 @@
+"""Attention straight from the pages of the KV pool."""
