@@ -24,7 +24,8 @@ from tokenway_worker.native.models.spec import AttentionSpec, LayerSpec, MlpSpec
 from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.request import Request
 from tokenway_worker.native.scheduling.block_pool import BlockPool
-from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimits
+from tokenway_worker.native.scheduling.limits import SchedulerLimits
+from tokenway_worker.native.scheduling.scheduler import Scheduler
 from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
 from tokenway_worker.native.weights.sources import RandomWeights, SafetensorsWeights
 
@@ -112,7 +113,9 @@ class Result:
 class Driver:
     def __init__(self, backend, *, blocks=256, budget=2048, overlap=False, **limits):
         layout = backend.layout
-        limits = SchedulerLimits(layout.max_sequences, budget, layout.block_size, **limits)
+        limits = SchedulerLimits(
+            layout.max_sequences, budget, layout.block_size, windows=layout.kv.windows, **limits
+        )
         self.scheduler = Scheduler(BlockPool(blocks), limits)
         self.stepper = Stepper(self.scheduler, backend, overlap)
         self.preemptions = 0
@@ -123,16 +126,16 @@ class Driver:
             self.stepper.add(Request(index, each))
         while self.stepper.has_work:
             updates = self.stepper.step()
-            self.scheduler.pool.check(b for s in self.scheduler.running for b in s.block_tables[0])
+            self.scheduler.check()
             self.preemptions += updates.preemptions
             for index, cached in updates.scheduled:
                 results[index].cached = cached
             for index, position, entries in updates.prompt_logprobs:
                 assert position == len(results[index].prompt_logprobs) + 1
                 results[index].prompt_logprobs += entries
-            for index, token, _, logprobs in updates.tokens:
-                results[index].tokens.append(token)
-                results[index].logprobs.append(logprobs)
+            for row, index in enumerate(updates.tokens.request_ids):
+                results[index].tokens.append(updates.tokens.token_ids[row])
+                results[index].logprobs.append(updates.tokens.logprobs.get(row))
             for index, outcome in updates.endings:
                 results[index].outcome = outcome
         assert self.scheduler.pool.available == self.scheduler.pool.size

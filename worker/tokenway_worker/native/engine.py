@@ -24,7 +24,8 @@ class NativeEngine:
         grammars: GrammarCompiler | None,
     ) -> None:
         self._stepper = stepper
-        self._description, self._assets = description, assets
+        self._description = description
+        self._assets = assets
         self._grammars = grammars
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -55,9 +56,11 @@ class NativeEngine:
         yield Updates(load=self._stepper.load())
         self._thread = threading.Thread(target=run, name="engine", daemon=True)
         self._thread.start()
-        while isinstance(result := await results.get(), Updates):
+        while True:
+            result = await results.get()
+            if isinstance(result, Exception):
+                raise result
             yield result
-        raise result
 
     async def close(self) -> None:
         self._commands.put(None)

@@ -1,6 +1,7 @@
 """A planned step, as the flat arrays that backends take."""
 
 import itertools
+from array import array
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 
@@ -31,25 +32,30 @@ class Batch:
     @classmethod
     def of(cls, spans: SequenceOf[Span]) -> "Batch":
         token_ids: list[int] = []
+        starts = []
+        row_starts = [0]
+        tables: list[array[int]] = []
         for span in spans:
             sequence = span.sequence
             if sequence.pending_row is None:
                 token_ids += sequence.tokens[span.start : span.end]
             else:
                 token_ids.append(-1 - sequence.pending_row)
-        starts = np.array([span.start for span in spans], np.int32)
-        lengths = np.array([span.end for span in spans], np.int32) - starts
-        row_starts = _running_total(lengths)
-        rows = np.arange(len(token_ids), dtype=np.int32)
-        tables = list(zip(*[span.sequence.block_tables for span in spans], strict=True))
-        table_starts = _running_total(np.array(list(map(len, tables[0])), np.int32))
-        blocks = bytearray().join(itertools.chain.from_iterable(tables))
+            starts.append(span.start)
+            row_starts.append(len(token_ids))
+            tables += sequence.block_tables
+        first_rows = np.array(row_starts, np.int32)
+        lengths = first_rows[1:] - first_rows[:-1]
+        offsets = np.array(starts, np.int32) - first_rows[:-1]
+        count = len(tables) // len(spans)
+        columns = np.fromiter(map(len, tables[::count]), np.int32, len(spans))
+        blocks = bytearray().join([row for table in range(count) for row in tables[table::count]])
         return cls(
             token_ids=np.array(token_ids, np.int32),
-            positions=rows + (starts - row_starts[:-1]).repeat(lengths),
-            table_starts=table_starts[:-1].repeat(lengths),
-            blocks=np.frombuffer(blocks, np.int32).reshape(len(tables), -1),
-            row_starts=row_starts,
+            positions=np.arange(len(token_ids), dtype=np.int32) + offsets.repeat(lengths),
+            table_starts=(columns.cumsum(dtype=np.int32) - columns).repeat(lengths),
+            blocks=np.frombuffer(blocks, np.int32).reshape(count, -1),
+            row_starts=first_rows,
         )
 
     def __len__(self) -> int:
@@ -77,10 +83,3 @@ class Batch:
         for start, end in itertools.pairwise(self.row_starts.tolist()):
             starts += range(start, end, rows_per_tile)
         return np.array([*starts, len(self)], np.int32)
-
-
-def _running_total(counts: Ints) -> Ints:
-    """Starts at 0, and ends with the sum of all."""
-    totals = np.zeros(len(counts) + 1, np.int32)
-    np.add.accumulate(counts, out=totals[1:])
-    return totals

@@ -20,14 +20,16 @@ ROW = np.dtype(
         ("min_p", np.float32),
         ("top_k", np.int32),  # 0 keeps all.
         ("logprobs", np.int32),  # How many alternatives to report; -1 for no logprobs at all.
-        ("forced", np.int32),  # A token to score instead of sampling one, or -1.
-        ("mask", np.int32),  # The row of `masks` that applies, or -1.
+        ("forced", np.int32),  # A token to score instead of sampling one.
+        ("mask", np.int32),  # The row of `masks` that applies.
         ("edit_start", np.int32),
         ("edit_end", np.int32),
         ("key_low", np.uint32),
         ("key_high", np.uint32),
     ]
 )
+NOT_FORCED = -1
+NO_MASK = -1
 NOT_FINITE = -1
 """In place of a token whose row held a NaN or an infinity."""
 

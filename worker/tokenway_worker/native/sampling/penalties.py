@@ -35,7 +35,8 @@ class Penalties:
 
     def count(self, token_id: int) -> None:
         """Note a token of the answer."""
-        count = self._counts[token_id] = self._counts.get(token_id, 0) + 1
+        count = self._counts.get(token_id, 0) + 1
+        self._counts[token_id] = count
         slot = self._slot(token_id)
         self.scales[slot] = self._repetition
         bias = self._biases.get(token_id, 0.0)

@@ -3,67 +3,83 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
+from tokenway_worker.engines.interface import CacheChange
+
+CacheKey = tuple[int, bytes]
+"""A block table's number, and the hash of all tokens up to the end of the block."""
+
 
 class BlockPool:
-    """A block is held, empty, or idle: unheld but still cached, until its space is needed."""
+    """A block is held, empty, or idle: unheld but still cached, until its space is needed.
+
+    Routers know nothing of block tables, so they are told about the blocks of the first alone.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders = [0] * size
         self._empty = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
-        self._changes: list[tuple[bool, bytes]] = []
+        self._block_of: dict[CacheKey, int] = {}
+        self._key_of: dict[int, CacheKey] = {}
+        self._changes: list[CacheChange] = []
 
     @property
     def available(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        blocks = []
-        for block_hash in hashes:
-            if (block := self._block_of.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def find(self, key: CacheKey) -> int | None:
+        return self._block_of.get(key)
 
-    def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
-        """Hold `cached` and `fresh` more blocks, or nothing at all if they do not fit."""
-        if fresh + sum(block in self._idle for block in cached) > self.available:
-            return None
-        for block in cached:
-            self._idle.pop(block, None)
-        blocks = [*cached, *(self._vacant_block() for _ in range(fresh))]
+    def count_held(self, blocks: Iterable[int]) -> int:
+        return sum(self._holders[block] > 0 for block in blocks)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Hold blocks that were found in the cache."""
         for block in blocks:
+            self._idle.pop(block, None)
             self._holders[block] += 1
-        return blocks
+
+    def take(self) -> int:
+        """Hold one of the `available` blocks, to write to it."""
+        if not self._empty:
+            self.forget(self._key_of[next(iter(self._idle))])
+        block = self._empty.pop()
+        self._holders[block] = 1
+        return block
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Backwards, so that a chain is evicted from its tail and its head stays useful.
-        for block in reversed(blocks):
+        """Of those that become idle, the first is evicted first."""
+        for block in blocks:
             self._holders[block] -= 1
-            if self._holders[block] == 0:
-                if block in self._hash_of:
-                    self._idle[block] = None
-                else:
-                    self._empty.append(block)
+            if self._holders[block] > 0:
+                continue
+            if block in self._key_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
 
-    def store(self, block: int, block_hash: bytes) -> None:
+    def store(self, block: int, key: CacheKey) -> None:
         """Offer a held, full block to later requests."""
-        if block_hash not in self._block_of:
-            self._block_of[block_hash] = block
-            self._hash_of[block] = block_hash
-            self._changes.append((True, block_hash))
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+            self._announce(key, stored=True)
 
-    def forget(self, block: int) -> None:
-        """Take a held block out of the cache."""
-        if (block_hash := self._hash_of.pop(block, None)) is not None:
-            del self._block_of[block_hash]
-            self._changes.append((False, block_hash))
+    def forget(self, key: CacheKey) -> None:
+        """Take a block out of the cache, if it is there."""
+        block = self._block_of.pop(key, None)
+        if block is None:
+            return
+        del self._key_of[block]
+        self._announce(key, stored=False)
+        if block in self._idle:
+            del self._idle[block]
+            self._empty.append(block)
 
-    def take_changes(self) -> list[tuple[bool, bytes]]:
-        changes, self._changes = self._changes, []
+    def take_changes(self) -> list[CacheChange]:
+        changes = self._changes
+        self._changes = []
         return changes
 
     def check(self, held: Iterable[int]) -> None:
@@ -71,13 +87,11 @@ class BlockPool:
         counts = Counter(held)
         assert self._holders == [counts[block] for block in range(self.size)]
         assert sorted([*counts, *self._empty, *self._idle]) == list(range(self.size))
-        assert {block: key for key, block in self._block_of.items()} == self._hash_of
-        assert self._idle.keys() <= self._hash_of.keys()
-        assert self._hash_of.keys().isdisjoint(self._empty)
+        assert {block: key for key, block in self._block_of.items()} == self._key_of
+        assert self._idle.keys() <= self._key_of.keys()
+        assert self._key_of.keys().isdisjoint(self._empty)
 
-    def _vacant_block(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        block, _ = self._idle.popitem(last=False)
-        self.forget(block)
-        return block
+    def _announce(self, key: CacheKey, stored: bool) -> None:
+        table, block_hash = key
+        if table == 0:
+            self._changes.append(CacheChange(stored, block_hash))

@@ -7,36 +7,32 @@ prefill, decode, cache hits and recovery from preemption are all one case.
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tokenway_common.link.block_hash import extend_block_hashes
+from tokenway_worker.engines.interface import Scheduled
 from tokenway_worker.native.scheduling.block_pool import BlockPool
+from tokenway_worker.native.scheduling.block_tables import BlockTables
+from tokenway_worker.native.scheduling.limits import SchedulerLimits
 from tokenway_worker.native.scheduling.sequence import Sequence, Span
 from tokenway_worker.native.scheduling.waiting_queue import WaitingQueue
-
-
-@dataclass(frozen=True)
-class SchedulerLimits:
-    max_sequences: int
-    max_tokens: int
-    block_size: int
-    chunked_prefill: bool = True
-    prefix_caching: bool = True
 
 
 @dataclass(slots=True)
 class Plan:
     spans: list[Span] = field(default_factory=list)
-    admitted: list[tuple[Sequence, int]] = field(default_factory=list)
-    """Sequences scheduled for the first time, with their cached tokens."""
+    filling: list[Span] = field(default_factory=list)
+    """Those of the spans that complete a block."""
+    admitted: list[Scheduled] = field(default_factory=list)
+    """Sequences that are scheduled for the first time."""
     preemptions: int = 0
 
 
 class Scheduler:
     def __init__(self, pool: BlockPool, limits: SchedulerLimits) -> None:
         self.pool = pool
+        self.limits = limits
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # In order of admission.
-        self._limits = limits
-        self._tenants: Counter[str] = Counter()
+        self._tables = BlockTables(pool, limits)
+        self._running_by_tenant: Counter[str] = Counter()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
@@ -52,111 +48,110 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         if poisoned:
-            for block in sequence.block_tables[0]:
-                self.pool.forget(block)
+            self._tables.forget(sequence)
         self._evict(sequence)
 
     def plan(self) -> Plan:
         plan = Plan()
-        budget, block_size = self._limits.max_tokens, self._limits.block_size
+        budget = self.limits.max_tokens
+        block_size = self.limits.block_size
         for sequence in list(self.running):
             if budget == 0 or (plan.preemptions and sequence not in self.running):
                 break
-            known = len(sequence.tokens) + (sequence.pending_row is not None)
-            if known >= sequence.max_length:
+            end = len(sequence.tokens)
+            if sequence.pending_row is not None:
+                end += 1
+            if end >= sequence.max_length:
                 continue
-            if known > len(sequence.block_tables[0]) * block_size and not self._grow(
-                sequence, plan
-            ):
-                break
             start = sequence.computed
-            sequence.computed = end = min(known, start + budget)
+            if end > start + budget:  # This is the hottest loop, and `min` is a call.
+                end = start + budget
+            if end > sequence.capacity and not self._grow(sequence, end, plan):
+                break
+            sequence.computed = end
             plan.spans.append(Span(sequence, start, end))
+            if end % block_size < end - start:
+                plan.filling.append(plan.spans[-1])
             budget -= end - start
-        if self.waiting and not plan.preemptions:
+        if not plan.preemptions and self._may_admit(budget):
             self._admit(plan, budget)
         return plan
 
     def commit(self, plan: Plan) -> None:
-        """Offer the cache the blocks that a completed step has filled."""
-        if not self._limits.prefix_caching:
-            return
-        block_size = self._limits.block_size
-        for span in plan.spans:
-            sequence, end = span.sequence, span.end
-            if end // block_size > sequence.stored_blocks and sequence.block_tables[0]:
-                hashes = self._hashes(sequence)
-                for index in range(sequence.stored_blocks, end // block_size):
-                    self.pool.store(sequence.block_tables[0][index], hashes[index])
-                sequence.stored_blocks = end // block_size
+        """Note that the step of `plan` is complete."""
+        for span in plan.filling:
+            # A sequence that has ended or was preempted meanwhile has no tables.
+            if span.sequence.block_tables:
+                self._tables.commit(span.sequence, span.end // self.limits.block_size)
 
     def pending_tokens(self) -> int:
         """Tokens to compute before every sequence is down to one a step."""
-        gaps = [len(sequence.tokens) - sequence.computed for sequence in self.running]
-        return self.waiting.tokens + sum([gap for gap in gaps if gap > 1])
+        if not self.running:
+            return self.waiting.tokens
+        # None is admitted while a prompt is unfinished, so only the newest can be behind.
+        newest = next(reversed(self.running))
+        gap = len(newest.tokens) - newest.computed
+        return self.waiting.tokens + (gap if gap > 1 else 0)
 
-    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
-        """Add a block, preempting the newest sequences for it. So the oldest always advances."""
-        while (blocks := self.pool.acquire((), 1)) is None:
+    def check(self) -> None:
+        """Assert that every block is accounted for, and that none is held without need."""
+        held = [self._tables.held(sequence) for sequence in self.running]
+        self.pool.check(block for blocks in held for block in blocks)
+        for sequence, blocks in zip(self.running, held, strict=True):
+            assert len(blocks) <= self.limits.most_blocks(sequence.computed)
+
+    def _grow(self, sequence: Sequence, length: int, plan: Plan) -> bool:
+        """Add blocks, preempting the newest sequences for them. So the oldest always advances."""
+        while not self._tables.grow(sequence, length):
             newest = next(reversed(self.running))
             self._evict(newest)
             self.waiting.add(newest)
             plan.preemptions += 1
             if newest is sequence:
                 return False
-        sequence.block_tables[0].extend(blocks)
         return True
 
+    def _may_admit(self, budget: int) -> bool:
+        return bool(self.waiting) and budget > 0 and len(self.running) < self.limits.max_sequences
+
     def _admit(self, plan: Plan, budget: int) -> None:
-        limits = self._limits
-        being_filled = {self._first_missing(s.sequence) for s in plan.spans if s.end - s.start > 1}
-        while self.waiting and budget and len(self.running) < limits.max_sequences:
-            sequence = self.waiting.peek(self._tenants)
-            known = len(sequence.tokens)
-            cached = self.pool.cached_prefix(self._readable_hashes(sequence))
-            start = len(cached) * limits.block_size
-            sequence.stored_blocks = len(cached)
-            missing = self._first_missing(sequence)
-            if missing is not None and missing in being_filled:
+        tables = self._tables
+        prefilling = [span.sequence for span in plan.spans if span.end - span.start > 1]
+        being_filled = {tables.readable_hash(each, each.filled_blocks) for each in prefilling}
+        while self._may_admit(budget):
+            sequence = self.waiting.peek(self._running_by_tenant)
+            cached_blocks = tables.cached_blocks(sequence)
+            first_missing = tables.readable_hash(sequence, cached_blocks)
+            if first_missing is not None and first_missing in being_filled:
                 break  # One step later, the prefix that it shares comes from the cache.
-            if known - start > budget and not limits.chunked_prefill:
+            start = cached_blocks * self.limits.block_size
+            end = min(len(sequence.tokens), start + budget)
+            if end < len(sequence.tokens) and not self.limits.chunked_prefill:
                 break
-            # Blocks for the whole prompt, or two long prompts would keep preempting each other.
-            blocks = self.pool.acquire(cached, -(-known // limits.block_size) - len(cached))
-            if blocks is None:
+            if not tables.attach(sequence, cached_blocks):
                 break
-            self.waiting.remove(sequence)
-            self.running[sequence] = None
-            self._tenants[sequence.tenant] += 1
-            sequence.block_tables[0].extend(blocks)
-            sequence.computed = end = min(known, start + budget)
-            plan.spans.append(Span(sequence, start, end))
+            self._start(Span(sequence, start, end), plan)
+            being_filled.add(first_missing)
             budget -= end - start
-            being_filled.add(missing)
-            if not sequence.was_scheduled:
-                sequence.was_scheduled = True
-                plan.admitted.append((sequence, start))
+
+    def _start(self, span: Span, plan: Plan) -> None:
+        sequence = span.sequence
+        self.waiting.remove(sequence)
+        self.running[sequence] = None
+        self._running_by_tenant[sequence.tenant] += 1
+        self._tables.grow(sequence, span.end)  # `attach` has seen to it that there is room.
+        sequence.computed = span.end
+        plan.spans.append(span)
+        if span.end - span.start >= self.limits.block_size:
+            plan.filling.append(span)
+        if not sequence.was_scheduled:
+            sequence.was_scheduled = True
+            plan.admitted.append(Scheduled(sequence.id, span.start))
 
     def _evict(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self._tenants[sequence.tenant] -= 1
-        if not self._tenants[sequence.tenant]:
-            del self._tenants[sequence.tenant]
-        self.pool.release(sequence.block_tables[0])
-        del sequence.block_tables[0][:]
-        sequence.computed = sequence.stored_blocks = 0
-
-    def _hashes(self, sequence: Sequence) -> list[bytes]:
-        block_size = self._limits.block_size
-        extend_block_hashes(sequence.hashes, sequence.tokens, block_size, sequence.cache_salt)
-        return sequence.hashes
-
-    def _readable_hashes(self, sequence: Sequence) -> list[bytes]:
-        if not (self._limits.prefix_caching and sequence.reads_cache):
-            return []
-        # The last token is always computed, because its logits are needed.
-        return self._hashes(sequence)[: (len(sequence.tokens) - 1) // self._limits.block_size]
-
-    def _first_missing(self, sequence: Sequence) -> bytes | None:
-        hashes = self._readable_hashes(sequence)
-        return hashes[sequence.stored_blocks] if sequence.stored_blocks < len(hashes) else None
+        self._running_by_tenant[sequence.tenant] -= 1
+        if not self._running_by_tenant[sequence.tenant]:
+            del self._running_by_tenant[sequence.tenant]
+        self._tables.detach(sequence)
+        sequence.computed = 0

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 @dataclass(slots=True, eq=False)
 class Sequence:
     id: int
-    tokens: list[int]
-    """The prompt, then the answer so far."""
+    tokens: "array[int]"
+    """The prompt, then the answer so far. A list's int objects would push the sequences apart in
+    memory, which slows every loop over them, and the garbage collector would visit each one."""
     max_length: int
     """It needs no further step once this many tokens are known."""
     priority: int = 0
@@ -21,11 +22,13 @@ class Sequence:
     """Tokens whose keys and values a launched step has written."""
     pending_row: int | None = None
     """While a token is sampled but not yet read back: its row in that sampling."""
-    block_tables: "list[array[int]]" = field(default_factory=lambda: [array("i")])
+    block_tables: "list[array[int]]" = field(default_factory=list)
     """The blocks of its positions, for each table of the KV layout. All have one length."""
+    capacity: int = 0
+    """The tokens that its tables have room for."""
     hashes: list[bytes] = field(default_factory=list)
-    stored_blocks: int = 0
-    """Leading blocks that came from the cache or have been offered to it."""
+    filled_blocks: int = 0
+    """Leading blocks that came from the cache, or that a completed step has filled."""
     was_scheduled: bool = False
     ended: bool = False
 
@@ -39,7 +42,8 @@ class Span:
     end: int
 
 
-def placed_sequence(tokens: list[int], block_tables: Iterable[Iterable[int]]) -> Sequence:
+def placed_sequence(tokens: Iterable[int], block_tables: Iterable[Iterable[int]]) -> Sequence:
     """A sequence with blocks of the caller's choice, for a step that no scheduler plans."""
     tables = [array("i", blocks) for blocks in block_tables]
-    return Sequence(0, tokens, len(tokens), block_tables=tables)
+    ids = array("i", tokens)
+    return Sequence(0, ids, len(ids), block_tables=tables)

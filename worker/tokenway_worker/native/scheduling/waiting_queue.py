@@ -3,10 +3,15 @@
 import heapq
 import itertools
 from collections import Counter
+from typing import NamedTuple
 
 from tokenway_worker.native.scheduling.sequence import Sequence
 
-_Entry = tuple[int, int, Sequence]
+
+class _Entry(NamedTuple):
+    priority: int
+    arrival: int
+    sequence: Sequence
 
 
 class WaitingQueue:
@@ -14,7 +19,7 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._preempted: list[Sequence] = []
-        self._by_tenant: dict[str, list[_Entry]] = {}
+        self._heaps: dict[str, list[_Entry]] = {}  # By tenant.
         self._arrivals = itertools.count()
         self._lengths: dict[Sequence, int] = {}
         self.tokens = 0
@@ -28,25 +33,28 @@ class WaitingQueue:
         if sequence.was_scheduled:
             self._preempted.append(sequence)
         else:
-            entry = (sequence.priority, next(self._arrivals), sequence)
-            heapq.heappush(self._by_tenant.setdefault(sequence.tenant, []), entry)
+            entry = _Entry(sequence.priority, next(self._arrivals), sequence)
+            heapq.heappush(self._heaps.setdefault(sequence.tenant, []), entry)
 
-    def peek(self, running: Counter[str]) -> Sequence:
+    def peek(self, running_by_tenant: Counter[str]) -> Sequence:
         if self._preempted:
             return self._preempted[-1]
-        tenant = min(self._by_tenant, key=lambda t: (running[t], self._by_tenant[t][0][1]))
-        return self._by_tenant[tenant][0][2]
+
+        def rank(entry: _Entry) -> tuple[int, int]:
+            return running_by_tenant[entry.sequence.tenant], entry.arrival
+
+        return min((heap[0] for heap in self._heaps.values()), key=rank).sequence
 
     def remove(self, sequence: Sequence) -> None:
         self.tokens -= self._lengths.pop(sequence)
         if sequence.was_scheduled:
             self._preempted.remove(sequence)
             return
-        heap = self._by_tenant[sequence.tenant]
-        if heap[0][2] is sequence:
+        heap = self._heaps[sequence.tenant]
+        if heap[0].sequence is sequence:
             heapq.heappop(heap)
         else:
-            heap[:] = [entry for entry in heap if entry[2] is not sequence]
+            heap[:] = [entry for entry in heap if entry.sequence is not sequence]
             heapq.heapify(heap)
         if not heap:
-            del self._by_tenant[sequence.tenant]
+            del self._heaps[sequence.tenant]

@@ -28,10 +28,11 @@ from tokenway_worker.native.engine import NativeEngine
 from tokenway_worker.native.models.decoder import Decoder
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.registry import context_length, limit_context, read_spec
-from tokenway_worker.native.runner.stepper import Stepper
+from tokenway_worker.native.runner.stepper import Stepper, calm_garbage_collector
 from tokenway_worker.native.sampling.grammar import GrammarCompiler
 from tokenway_worker.native.scheduling.block_pool import BlockPool
-from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimits
+from tokenway_worker.native.scheduling.limits import SchedulerLimits
+from tokenway_worker.native.scheduling.scheduler import Scheduler
 from tokenway_worker.native.startup.kv_pool import prepare_pool
 from tokenway_worker.native.startup.self_check import check_kernels
 from tokenway_worker.native.weights.sources import RandomWeights, SafetensorsWeights, Weights
@@ -69,6 +70,7 @@ def load_engine(model: str, resolved: ResolvedOptions) -> NativeEngine:
     if grammars.result():
         description.features.extend([link.FEATURE_CONSTRAINT, link.FEATURE_CONSTRAINT_RESUME])
     _return_freed_memory()
+    calm_garbage_collector()
     return NativeEngine(stepper, description, assets, grammars.result())
 
 
@@ -98,6 +100,7 @@ def _load_stepper(folder: Path, layout: Layout, options: EngineOptions, device: 
         layout.block_size,
         options.enable_chunked_prefill,
         options.enable_prefix_caching,
+        layout.kv.windows,
     )
     return Stepper(Scheduler(BlockPool(blocks), limits), backend, overlap)
 
