@@ -18,7 +18,7 @@ from tokenway_worker.native.backends.batch import Batch
 from tokenway_worker.native.backends.reference.runner import ReferenceRunner
 from tokenway_worker.native.models.decoder import Decoder
 from tokenway_worker.native.models.layout import Layout
-from tokenway_worker.native.models.registry import limit_context, read_spec
+from tokenway_worker.native.models.registry import read_spec
 from tokenway_worker.native.models.rope import Rope
 from tokenway_worker.native.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
 from tokenway_worker.native.runner.stepper import Stepper
@@ -64,7 +64,7 @@ def load_spec(
 ):
     """A runner that is ready for steps, with random weights unless it is given others."""
     sizes = {"block_size": 16, "max_length": 2048, "max_tokens": 2048, "max_sequences": 32} | sizes
-    layout = Layout(limit_context(spec, sizes["max_length"]), getattr(torch, dtype), **sizes)
+    layout = Layout(spec.limited_to(sizes["max_length"]), getattr(torch, dtype), **sizes)
     runner = make_runner(layout, kernels, threads, cuda)
     runner.load(functools.partial(Decoder, layout, weights or RandomWeights()))
     runner.allocate(blocks)
@@ -73,7 +73,9 @@ def load_spec(
 
 def load_backend(folder, kernels, dtype="float32", **settings):
     spec = read_spec(read_model_config(folder, {}))
-    weights = SafetensorsWeights(folder, lambda *_: None)
+    weights = SafetensorsWeights(
+        folder, lambda *_: None, dict(spec.names.renamed), spec.names.unused
+    )
     return load_spec(spec, kernels, dtype, weights=weights, **settings)
 
 

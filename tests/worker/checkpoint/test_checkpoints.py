@@ -61,7 +61,6 @@ def test_a_damaged_shard_is_named_with_a_tensor(tmp_path, damage):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*--engine vllm"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
-        ({"model_type": "mistral", "sliding_window": 64}, "sliding_window of 64"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"max_position_embeddings": 100}, "max_position_embeddings is 100"),

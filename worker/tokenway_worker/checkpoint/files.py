@@ -12,9 +12,9 @@ from tokenway_common.config.reading.files import as_object, read_json
 from tokenway_worker.checkpoint import hub
 from tokenway_worker.checkpoint.file_digest import file_digest
 
+CONFIG_FILES = ("config.json", "adapter_config.json")
 TEXT_FILES = (
-    "config.json",
-    "adapter_config.json",
+    *CONFIG_FILES,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

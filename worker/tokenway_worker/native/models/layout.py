@@ -24,11 +24,6 @@ class Layout:
     def kv(self) -> KvLayout:
         return KvLayout.of(self.spec)
 
-    @property
-    def block_bytes(self) -> int:
-        elements = 2 * self.kv.layers_per_block * self.block_size * self.spec.kv_width
-        return elements * self.dtype.itemsize
-
     def blocks_for(self, tokens: int) -> int:
         """In one block table."""
         return -(-tokens // self.block_size)

@@ -2,9 +2,9 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tokenway.errors import ConfigError, quoted
+from tokenway.errors import quoted
 from tokenway_worker.native.models.config import Config, unsupported
 from tokenway_worker.native.models.spec import ModelSpec
 
@@ -40,33 +40,6 @@ def read_spec(values: Mapping[str, object]) -> ModelSpec:
     module = importlib.import_module(f"{__package__}.families.{family.model_type}")
     spec: ModelSpec = module.read(config)
     return spec
-
-
-def context_length(spec: ModelSpec, wanted: int | None) -> int:
-    """Within its window, sliding attention is ordinary attention."""
-    window = min(layer.attention.window or spec.max_positions for layer in spec.layers)
-    if wanted is None:
-        return min(window, spec.max_positions)
-    if wanted > spec.max_positions:
-        raise ConfigError(
-            f"max_model_len is {wanted}, but the model's max_position_embeddings is "
-            f"{spec.max_positions}"
-        )
-    if wanted > window:
-        raise unsupported(f"a max_model_len above the model's sliding_window of {window}")
-    return wanted
-
-
-def limit_context(spec: ModelSpec, length: int) -> ModelSpec:
-    """The spec for sequences of at most `length`, without the windows that would hide nothing."""
-    layers = []
-    for layer in spec.layers:
-        window = layer.attention.window
-        if window is not None and window >= length:
-            layers.append(replace(layer, attention=replace(layer.attention, window=None)))
-        else:
-            layers.append(layer)
-    return replace(spec, layers=tuple(layers))
 
 
 def find_family(values: Mapping[str, object]) -> Family:

@@ -37,9 +37,9 @@ class LongRopeScaling:
     long_factors: tuple[float, ...]
     original_length: float
 
-    def factors_for(self, max_length: int) -> tuple[float, ...]:
+    def is_long(self, max_length: int) -> bool:
         """The server's limit decides, since a choice by request would make cached keys wrong."""
-        return self.long_factors if max_length > self.original_length else self.short_factors
+        return max_length > self.original_length
 
 
 Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling

@@ -64,7 +64,9 @@ def _frequencies(rope: Rope, dims: int, max_length: int) -> Tensor:
             slowed = _yarn_ramp(yarn, rope.theta, dims)
             return slowed / (yarn.factor * periods) + (1 - slowed) * frequencies
         case LongRopeScaling() as long_rope:
-            return (torch.tensor(long_rope.factors_for(max_length)) * periods).reciprocal()
+            is_long = long_rope.is_long(max_length)
+            factors = long_rope.long_factors if is_long else long_rope.short_factors
+            return (torch.tensor(factors) * periods).reciprocal()
 
 
 def _yarn_ramp(yarn: YarnScaling, theta: float, dims: int) -> Tensor:

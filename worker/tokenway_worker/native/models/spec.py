@@ -5,7 +5,7 @@ here are Llama's.
 """
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenway_worker.native.models.rope import Rope
 
@@ -56,6 +56,10 @@ class MlpSpec:
     activation: Activation = Activation.SILU
     has_bias: bool = False
     routing: Routing | None = None
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.routing.experts_per_token if self.routing else 1
 
 
 @dataclass(frozen=True)
@@ -137,3 +141,11 @@ class ModelSpec:
     @property
     def qkv_width(self) -> int:
         return self.query_width + 2 * self.kv_width
+
+    def limited_to(self, length: int) -> "ModelSpec":
+        """For sequences of at most `length`: without the windows that would hide nothing."""
+        layers = list(self.layers)
+        for index, layer in enumerate(layers):
+            if layer.attention.window is not None and layer.attention.window >= length:
+                layers[index] = replace(layer, attention=replace(layer.attention, window=None))
+        return replace(self, layers=tuple(layers))

@@ -1,93 +1,106 @@
-"""Before serving, show on this very device that the kernels compute what the reference does."""
+"""Before serving, show on this very device that the kernels compute what the reference does.
 
-import dataclasses
+The check runs a model with random weights and one layer of each kind that the served model has, so
+that it meets every operation in the form that will be used. A backend that has several kernels for
+one operation admits each only if it gives the bits of the first.
+"""
+
+import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenway.errors import ServiceError
-from tokenway.v1 import inference_pb2 as pb
-from tokenway_common.link import worker_pb2 as link
-from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_worker.native.backends.batch import Batch
 from tokenway_worker.native.backends.interface import Runner
 from tokenway_worker.native.backends.reference import sampler
 from tokenway_worker.native.backends.reference.runner import ReferenceRunner
 from tokenway_worker.native.models.decoder import Decoder
 from tokenway_worker.native.models.layout import Layout
-from tokenway_worker.native.sampling.request import Request, sample_batch
-from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
+from tokenway_worker.native.models.spec import LayerSpec
+from tokenway_worker.native.sampling.request import sample_batch
+from tokenway_worker.native.scheduling.sequence import Sequence, Span, placed_sequence
+from tokenway_worker.native.startup.warm_up import varied_requests
 from tokenway_worker.native.weights.sources import RandomWeights
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.05}
-_ROWS = 4
+_ROWS = 8
 _AVOID = 'set "kernels": "reference" to serve without them'
 
 
-def check_kernels(make_backend: Callable[[Layout], Runner], served: Layout, device: str) -> None:
-    """Runs one layer with random weights: in one prefill, and then its last tokens one by one."""
-    shape = dataclasses.replace(served.spec, layers=served.spec.layers[:1], vocab_size=500)
-    length = 600
-    if device == "cpu":
-        # These kernels are the same code at any width, and start-up time matters.
-        layer = shape.layers[0]
-        layer = dataclasses.replace(layer, mlp=dataclasses.replace(layer.mlp, width=112))
-        shape = dataclasses.replace(shape, hidden_size=80, layers=(layer,))
-        length = 70
-    layout = Layout(shape, served.dtype, served.block_size, length, length, _ROWS)
-    backend = make_backend(layout)
-    oracle = ReferenceRunner(dataclasses.replace(layout, dtype=torch.float32), device)
-    for each in (backend, oracle):
-        each.load(functools.partial(Decoder, each.layout, RandomWeights(device)))
-        each.allocate(layout.blocks_for(length))
-    tokens = [7 * n % shape.vocab_size for n in range(length)]
-    sequence = placed_sequence(tokens, [reversed(range(layout.blocks_for(length)))])
-
-    def last_logits(on: Runner, start: int, end: int, rows: int) -> torch.Tensor:
-        on.forward(Batch.of([Span(sequence, start, end)]))
-        return on.logits(np.arange(end - start - rows, end - start, dtype=np.int32))
-
-    try:
-        expected = last_logits(oracle, 0, length, _ROWS)
-        prefilled = last_logits(backend, 0, length, _ROWS).clone()
-        positions = range(length - _ROWS, length)
-        decoded = torch.cat([last_logits(backend, at, at + 1, 1).clone() for at in positions])
-        for logits in (prefilled, decoded):
-            error = float((logits - expected).norm() / expected.norm())
-            if not error < _TOLERANCES[served.dtype]:
-                raise ServiceError(f"the kernels are {error:.1%} off on this device; {_AVOID}")
-        if backend.is_invariant and not torch.equal(prefilled, decoded):
+def check_kernels(make_runner: Callable[[Layout], Runner], served: Layout, device: str) -> None:
+    """Computes a prompt in one step, and then its last tokens again one by one."""
+    layout = _small_layout(served, device)
+    sequence = _prompt(layout)
+    oracle = ReferenceRunner(replace(layout, dtype=torch.float32), device)
+    with contextlib.closing(make_runner(layout)) as runner:
+        for each in (runner, oracle):
+            each.load(functools.partial(Decoder, each.layout, RandomWeights(device)))
+            each.allocate(sum(map(len, sequence.block_tables)))
+        whole = Span(sequence, 0, layout.max_length)
+        expected = _last_logits(oracle, whole)
+        prefilled = _last_logits(runner, whole).clone()
+        steps = [Span(sequence, at, at + 1) for at in range(whole.end - _ROWS, whole.end)]
+        decoded = torch.cat([_last_logits(runner, step).clone() for step in steps])
+        _check_close(prefilled, expected, layout)
+        _check_close(decoded, expected, layout)
+        if runner.is_invariant and not torch.equal(prefilled, decoded):
             raise ServiceError(
                 "the kernels are not batch-invariant on this device; set batch_invariant to false"
             )
-        _check_sampler(backend, last_logits(backend, 0, length, _ROWS))
-    finally:
-        backend.close()
+        _check_sampler(runner, _last_logits(runner, whole))
 
 
-def varied_requests(count: int) -> list[Request]:
-    """Requests that between them take every path of a sampler."""
-    settings = (
-        pb.Sampling(temperature=0),
-        pb.Sampling(top_p=0.5, presence_penalty=1),
-        pb.Sampling(top_k=5, min_p=0.1, repetition_penalty=2),
-        pb.Sampling(temperature=2, logit_bias={0: 1}),
-    )
-    requests = []
-    for index in range(count):
-        job = link.Job(prompt_ids=[0], max_tokens=2, min_tokens=index % 2, logprobs=1)
-        job.sampling.MergeFrom(NEUTRAL_SAMPLING)
-        job.sampling.MergeFrom(settings[index % len(settings)])
-        requests.append(Request(index, job))
-    return requests
+def _small_layout(served: Layout, device: str) -> Layout:
+    # A CPU's kernels are the same code at any width, and start-up time matters.
+    is_narrowed = device == "cpu"
+    length = 70 if is_narrowed else 600
+    kinds = dict.fromkeys(served.spec.layers)
+    layers = tuple(_small_layer(layer, length, is_narrowed) for layer in kinds)
+    spec = replace(served.spec, layers=layers, vocab_size=500)
+    if is_narrowed:
+        spec = replace(spec, hidden_size=80)
+    return Layout(spec, served.dtype, served.block_size, length, length, _ROWS)
 
 
-def _check_sampler(backend: Runner, logits: torch.Tensor) -> None:
+def _small_layer(layer: LayerSpec, length: int, is_narrowed: bool) -> LayerSpec:
+    attention = layer.attention
+    if attention.window is not None:  # So short that it hides something.
+        attention = replace(attention, window=min(attention.window, length // 2))
+    mlp = replace(layer.mlp, width=112) if is_narrowed else layer.mlp
+    return replace(layer, attention=attention, mlp=mlp)
+
+
+def _prompt(layout: Layout) -> Sequence:
+    """Its blocks lie in the pool backwards, so that a kernel has to follow the tables."""
+    tokens = [7 * position % layout.spec.vocab_size for position in range(layout.max_length)]
+    tables = len(layout.kv.windows)
+    blocks = range(tables * layout.blocks_for(layout.max_length))[::-1]
+    return placed_sequence(tokens, [blocks[table::tables] for table in range(tables)])
+
+
+def _last_logits(runner: Runner, span: Span) -> Tensor:
+    runner.forward(Batch.of([span]))
+    return runner.logits(np.arange(span.end - span.start, dtype=np.int32)[-_ROWS:])
+
+
+def _check_close(logits: Tensor, expected: Tensor, layout: Layout) -> None:
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    # Where two experts nearly tie, rounding can rightly send a row to the other one.
+    has_experts = any(layer.mlp.routing for layer in layout.spec.layers)
+    error = float(errors.quantile(0.25) if has_experts else errors.mean())
+    if not error < _TOLERANCES[layout.dtype]:
+        raise ServiceError(f"the kernels are {error:.1%} off on this device; {_AVOID}")
+
+
+def _check_sampler(runner: Runner, logits: Tensor) -> None:
     batch = sample_batch(varied_requests(len(logits)), logits.shape[1])
     expected = sampler.sample(logits.cpu().clone(), batch)
-    sampled = backend.sample(logits, batch)()
+    sampled = runner.sample(logits, batch)()
     same_ids = np.array_equal(sampled.logprob_ids, expected.logprob_ids)
     if not (same_ids and np.allclose(sampled.logprobs, expected.logprobs, atol=1e-3)):
         raise ServiceError(f"the sampling kernels give wrong tokens on this device; {_AVOID}")

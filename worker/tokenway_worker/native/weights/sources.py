@@ -1,9 +1,9 @@
 """Where parameters come from: safetensors files, or a seeded generator."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,33 +13,45 @@ from tokenway_worker.checkpoint.files import safetensors_files, shard_index
 
 
 class Weights(Protocol):
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: str) -> bool:
+        """Whether the tensor is stored, and has not been taken."""
 
-    def take(self, name: str, *shape: int) -> torch.Tensor: ...
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        """Raises `ConfigError` if the tensor is missing or has another shape."""
 
-    def check_all_taken(self) -> None: ...
+    def check_all_taken(self) -> None:
+        """Raises `ConfigError` if a tensor is left over, since the model is then another."""
+
+
+class _Location(NamedTuple):
+    file: Path
+    name: str
 
 
 class SafetensorsWeights:
-    """Hands out each tensor once, with its shape checked."""
+    """Hands out each tensor once, with its shape checked.
 
-    def __init__(self, folder: Path, on_progress: Callable[[int, int], None]) -> None:
+    `renamed` maps prefixes of stored names to those that are asked for. Tensors whose names start
+    with one of `unused` are passed over.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        on_progress: Callable[[int, int], None],
+        renamed: Mapping[str, str] | None = None,
+        unused: tuple[str, ...] = (),
+    ) -> None:
         self._on_progress = on_progress
-        index, files = shard_index(folder), safetensors_files(folder)
-        if not files:
-            raise ConfigError(
-                f"{printable(folder)} has no model.safetensors; the native engine reads no other "
-                "format, but --engine vllm does"
-            )
-        self._untaken: dict[str, Path] = {}
-        for file in files:
-            expected = next((name for name, shard in index.items() if shard == file), None)
-            for name in _open(file, expected).keys():  # noqa: SIM118
-                if name in self._untaken:
-                    raise ConfigError(f"the tensor {name} is in two of the checkpoint's files")
-                # Older checkpoints store this table, which follows from the config.
-                if not name.endswith("rotary_emb.inv_freq"):
-                    self._untaken[name] = file
+        self._untaken: dict[str, _Location] = {}
+        for location in _stored_tensors(folder):
+            # Older checkpoints store RoPE's frequencies, which follow from the config.
+            if location.name.startswith(unused) or location.name.endswith("rotary_emb.inv_freq"):
+                continue
+            name = _renamed(location.name, renamed or {})
+            if name in self._untaken:
+                raise ConfigError(f"the checkpoint has the tensor {printable(name)} twice")
+            self._untaken[name] = location
         self._total = len(self._untaken)
 
     def __contains__(self, name: str) -> bool:
@@ -48,8 +60,9 @@ class SafetensorsWeights:
     def take(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._untaken:
             raise ConfigError(f"the checkpoint lacks the tensor {name}")
+        file, name = self._untaken.pop(name)
         # Opened anew each time, so that pages already read do not stay resident.
-        tensor: torch.Tensor = _open(self._untaken.pop(name), name).get_tensor(name)
+        tensor: torch.Tensor = _open(file, name).get_tensor(name)
         if tuple(tensor.shape) != shape:
             raise ConfigError(
                 f"the tensor {name} has shape {tuple(tensor.shape)}; config.json implies {shape}"
@@ -79,15 +92,35 @@ class RandomWeights:
     def take(self, name: str, *shape: int) -> torch.Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(shape, device=self._device).uniform_(-1, 1, generator=generator)
-        if len(shape) == 2:
-            return values.mul_((3 / shape[1]) ** 0.5)
+        if len(shape) > 1:
+            return values.mul_((3 / shape[-1]) ** 0.5)
         return values.mul_(0.1).add_(1 if "norm" in name else 0)
 
     def check_all_taken(self) -> None:
         """There is nothing to leave over."""
 
 
-def _open(file: Path, holding: str | None) -> Any:
+def _stored_tensors(folder: Path) -> Iterator[_Location]:
+    files = safetensors_files(folder)
+    if not files:
+        raise ConfigError(
+            f"{printable(folder)} has no model.safetensors; the native engine reads no other "
+            "format, but --engine vllm does"
+        )
+    one_tensor_of = {file: name for name, file in shard_index(folder).items()}
+    for file in files:
+        names = _open(file, one_tensor_of.get(file)).keys()
+        yield from (_Location(file, name) for name in names)
+
+
+def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    for stored, asked in prefixes.items():
+        if name.startswith(stored):
+            return asked + name.removeprefix(stored)
+    return name
+
+
+def _open(file: Path, holding: str | None) -> safe_open:
     try:
         return safe_open(file, "pt")
     except (OSError, SafetensorError, UnicodeError) as error:

@@ -1,0 +1,53 @@
+"""What a loaded engine tells routers about itself."""
+
+import importlib.metadata
+
+import structlog
+
+from tokenway_common.link import worker_pb2 as link
+from tokenway_worker.checkpoint.files import digest_of
+from tokenway_worker.native.models.rope import LongRopeScaling
+from tokenway_worker.native.runner.stepper import Stepper
+from tokenway_worker.native.startup.plan import ServingPlan
+
+log = structlog.get_logger()
+
+
+def describe(stepper: Stepper, plan: ServingPlan, weights_digest: str) -> link.Description:
+    limits = plan.limits
+    longest = limits.longest_sequence(stepper.scheduler.pool.size, plan.max_length)
+    if longest < plan.max_length:
+        log.warning(
+            "the KV pool is smaller than max_model_len, so longer requests are refused",
+            pool_tokens=longest,
+            max_model_len=plan.max_length,
+        )
+    features = [link.FEATURE_PROMPT_LOGPROBS, link.FEATURE_LOGIT_BIAS, link.FEATURE_MIN_P]
+    if plan.options.scheduling_policy == "priority":
+        features.append(link.FEATURE_PRIORITY)
+    arithmetic = stepper.runner.arithmetic()
+    if _uses_long_factors(plan):
+        arithmetic += ", LongRoPE's long factors"
+    release = importlib.metadata.version("tokenway")
+    return link.Description(
+        engine=f"native, {plan.dtype}, {arithmetic}",
+        weights_digest=weights_digest,
+        fingerprint=digest_of(weights_digest, plan.dtype, limits.block_size, arithmetic, release),
+        vocab_size=plan.spec.vocab_size,
+        max_model_len=plan.max_length,
+        max_request_tokens=longest,
+        max_logprobs=min(plan.options.max_logprobs, plan.spec.vocab_size),
+        block_size=limits.block_size if limits.prefix_caching else 0,
+        max_running=limits.max_sequences,
+        batch_invariant=stepper.runner.is_invariant,
+        features=features,
+    )
+
+
+def _uses_long_factors(plan: ServingPlan) -> bool:
+    """This is the one way in which `max_model_len` changes an answer."""
+    scalings = [layer.attention.rope.scaling for layer in plan.spec.layers if layer.attention.rope]
+    return any(
+        isinstance(scaling, LongRopeScaling) and scaling.is_long(plan.max_length)
+        for scaling in scalings
+    )

@@ -1,0 +1,97 @@
+"""Choosing the device and its backend, and saying why a GPU cannot be used."""
+
+import functools
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import structlog
+import torch
+
+from tokenway.errors import ConfigError
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.service import machine
+from tokenway_worker.native.backends.interface import Runner
+from tokenway_worker.native.backends.reference.runner import ReferenceRunner
+from tokenway_worker.native.models.layout import Layout
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Backend:
+    make_runner: Callable[[Layout], Runner]
+    torch_device: str
+    """Where its tensors are. Under Triton's interpreter, the CUDA kernels' are on the CPU."""
+
+
+def choose_device(options: EngineOptions) -> str:
+    device = options.device_given(torch.cuda.is_available())
+    was_chosen = options.device != "auto" or options.kernels == "cpu"
+    if device == "cpu" and not was_chosen and machine.visible_gpus():
+        log.warning("serving on the CPU, since torch cannot use the GPU", cause=_why_no_gpu())
+    return device
+
+
+def choose_backend(options: EngineOptions, device: str) -> Backend:
+    threads = options.num_threads or machine.core_count()
+    torch.set_num_threads(threads)
+    if options.kernels == "reference":
+        if device == "cuda":
+            _require_gpu()
+        return Backend(functools.partial(ReferenceRunner, device=device), device)
+    if device == "cuda":
+        return _cuda_backend(options)
+    from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
+
+    return Backend(functools.partial(CpuRunner, threads=threads), "cpu")
+
+
+def _cuda_backend(options: EngineOptions) -> Backend:
+    if importlib.util.find_spec("triton") is None:
+        _require_gpu()
+        raise ConfigError("device is cuda, but Triton is not installed: pip install triton")
+    from tokenway_worker.native.backends.cuda.launch import is_interpreted
+
+    if not is_interpreted():
+        _require_gpu()
+        _require_c_compiler()
+    from tokenway_worker.native.backends.cuda.runner import CudaRunner
+
+    make_runner = functools.partial(
+        CudaRunner, invariant=options.batch_invariant, graphs=not options.enforce_eager
+    )
+    return Backend(make_runner, "cpu" if is_interpreted() else "cuda")
+
+
+def _require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"device is cuda, but torch finds no GPU: {_why_no_gpu()}. "
+            "To serve without one, use --device cpu"
+        )
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is a build without CUDA; install a CUDA build"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every card"
+    needs = f"this torch needs an NVIDIA driver for CUDA {torch.version.cuda}"
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:  # It says whether the driver is missing or too old.
+        return f"{needs} ({str(error).splitlines()[0]})"
+    return needs
+
+
+def _require_c_compiler() -> None:
+    """Triton builds each kernel's launcher with one, and looks for it like this."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(shutil.which(name) for name in names):
+        raise ConfigError(
+            f"device is cuda, but Triton needs a C compiler, and {' or '.join(names)} is not on "
+            "PATH; install gcc, or set CC"
+        )

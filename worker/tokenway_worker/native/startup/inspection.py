@@ -1,0 +1,43 @@
+"""Whether the native engine runs a model, and in how much memory. It needs no torch."""
+
+from dataclasses import dataclass
+
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_worker.checkpoint.files import CONFIG_FILES, locate, read_model_config
+from tokenway_worker.native.models.sizes import parameter_count
+from tokenway_worker.native.startup.plan import plan_serving
+
+_RUNTIME_BYTES = 2**29
+"""Python with torch and the compiled kernels on a CPU, or the CUDA context on a GPU."""
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    family: str
+    parameters: int
+    dtype: str
+    max_model_len: int
+    weight_bytes: int
+    kv_bytes_per_request: int
+    """Of one request of `max_model_len`. With windows it is not in proportion to the length."""
+    kv_pool_bytes: int
+    """On a GPU whose pool takes all that is left, the room for that one request."""
+    memory_bytes: int
+    """An estimate of all that a worker needs in the device's memory, with its pool full."""
+
+
+def inspect_model(model: str, options: EngineOptions, device: str) -> ModelReport:
+    """Reads or downloads only the config. Raises the `ConfigError` that a worker would."""
+    folder = locate(model, CONFIG_FILES, options.revision, options.download_dir)
+    plan = plan_serving(read_model_config(folder, options.hf_overrides), options, device)
+    pool_bytes = plan.pool_bytes or plan.request_bytes
+    return ModelReport(
+        family=plan.family,
+        parameters=parameter_count(plan.spec),
+        dtype=plan.dtype,
+        max_model_len=plan.max_length,
+        weight_bytes=plan.weight_bytes,
+        kv_bytes_per_request=plan.request_bytes,
+        kv_pool_bytes=pool_bytes,
+        memory_bytes=plan.weight_bytes + plan.working_bytes + pool_bytes + _RUNTIME_BYTES,
+    )

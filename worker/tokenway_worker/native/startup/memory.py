@@ -1,0 +1,81 @@
+"""Refusing a model that cannot fit, and sizing the KV pool from the room that is left."""
+
+import torch
+from rich.filesize import decimal
+
+from tokenway.errors import ConfigError
+from tokenway_common.service import machine
+from tokenway_worker.native.backends.interface import Runner
+from tokenway_worker.native.startup.plan import ServingPlan
+from tokenway_worker.native.startup.warm_up import warm_up
+
+_UNCOUNTED_GPU_BYTES = 2**29
+"""The CUDA context and the loaded kernels, which torch does not count."""
+
+
+def require_room(plan: ServingPlan, device: str, weight_share: float) -> None:
+    """`weight_share` is the part of their bytes that the backend needs to hold the weights."""
+    weights = round(plan.weight_bytes * weight_share)
+    pool = plan.pool_bytes or plan.block_bytes
+    room = _room(plan, device)
+    if weights + plan.working_bytes + pool <= room:
+        return
+    raise ConfigError(
+        f"the model needs {decimal(weights + plan.working_bytes + pool)} of memory, but "
+        f"{decimal(room)} is available on {device}: {decimal(weights)} of weights in {plan.dtype}, "
+        f"{decimal(pool)} of KV pool and {decimal(plan.working_bytes)} to work in. "
+        + _advice(plan, weights_fit=weights < room)
+    )
+
+
+def allocate_pool(runner: Runner, plan: ServingPlan, device: str) -> int:
+    """Returns the number of blocks."""
+    pool_bytes = plan.pool_bytes or _measure_gpu_room(runner, plan.options.gpu_memory_utilization)
+    blocks = pool_bytes // plan.block_bytes
+    least = plan.limits.most_blocks(1)
+    if blocks < least:
+        raise ConfigError(
+            f"{_pool_option(plan)} leaves no room for the smallest KV pool, of {least} blocks and "
+            f"{least * plan.block_bytes} bytes"
+        )
+    runner.allocate(blocks)
+    # On a CPU one step touches every weight. On a GPU each size may select other kernels.
+    warm_up(runner, plan.limits.max_tokens if device == "cuda" else 1)
+    return blocks
+
+
+def _room(plan: ServingPlan, device: str) -> int:
+    if device == "cpu":
+        return machine.available_memory()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    if plan.pool_bytes:
+        return free
+    return min(free, int(total * plan.options.gpu_memory_utilization))
+
+
+def _advice(plan: ServingPlan, weights_fit: bool) -> str:
+    if weights_fit:
+        verb = "Lower" if plan.pool_bytes else "Raise"
+        return f"{verb} {_pool_option(plan)}, or lower max_num_batched_tokens or max_model_len"
+    if plan.dtype == "float32":
+        return "Set dtype to bfloat16, which halves the weights, or choose a smaller model"
+    return "Choose a smaller model, or --engine vllm for quantized weights or several GPUs"
+
+
+def _pool_option(plan: ServingPlan) -> str:
+    if plan.options.num_gpu_blocks_override:
+        return "num_gpu_blocks_override"
+    return "kv_cache_memory_bytes" if plan.pool_bytes else "gpu_memory_utilization"
+
+
+def _measure_gpu_room(runner: Runner, share: float) -> int:
+    """The bytes that remain of our share after the largest step, the graphs and the weights."""
+    runner.allocate(1)
+    torch.cuda.empty_cache()
+    warm_up(runner, runner.layout.max_tokens)
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    room = min(int(total * share) - torch.cuda.memory_reserved(), free) - _UNCOUNTED_GPU_BYTES
+    torch.cuda.empty_cache()
+    return room

@@ -1,0 +1,104 @@
+"""All that follows from a model's config and the options alone. It needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tokenway.errors import ConfigError, quoted
+from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.service import machine
+from tokenway_worker.native.models.kv_layout import KvLayout
+from tokenway_worker.native.models.registry import find_family, read_spec
+from tokenway_worker.native.models.sizes import parameter_count
+from tokenway_worker.native.models.spec import ModelSpec
+from tokenway_worker.native.scheduling.limits import SchedulerLimits
+
+_DEFAULT_SEQUENCES = {"cpu": 64, "cuda": 256}
+_DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_CPU_POOL_BYTES = 2**30
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class ServingPlan:
+    family: str
+    spec: ModelSpec
+    dtype: str
+    device: str
+    max_length: int
+    limits: SchedulerLimits
+    options: EngineOptions
+
+    @property
+    def weight_bytes(self) -> int:
+        return parameter_count(self.spec) * _ELEMENT_BYTES[self.dtype]
+
+    @property
+    def working_bytes(self) -> int:
+        """An estimate for the RoPE tables, and the activations and logits of the largest step."""
+        spec = self.spec
+        ropes = {layer.attention.rope for layer in spec.layers}
+        mlp_width = max(layer.mlp.width * layer.mlp.experts_per_token for layer in spec.layers)
+        row = 2 * spec.hidden_size + spec.qkv_width + spec.query_width + mlp_width
+        floats = len(ropes) * self.max_length * spec.head_dim
+        floats += self.limits.max_tokens * row + self.limits.max_sequences * spec.vocab_size
+        return 4 * floats
+
+    @property
+    def block_bytes(self) -> int:
+        elements = 2 * KvLayout.of(self.spec).layers_per_block * self.spec.kv_width
+        return elements * self.limits.block_size * _ELEMENT_BYTES[self.dtype]
+
+    @property
+    def request_bytes(self) -> int:
+        """Of the keys and values of one request of the greatest length."""
+        return self.limits.most_blocks(self.max_length) * self.block_bytes
+
+    @property
+    def pool_bytes(self) -> int | None:
+        """Of the KV pool. None if it takes the room that a GPU has left."""
+        if self.options.num_gpu_blocks_override:
+            return self.options.num_gpu_blocks_override * self.block_bytes
+        if self.options.kv_cache_memory_bytes:
+            return self.options.kv_cache_memory_bytes
+        if self.device == "cpu":
+            return min(_CPU_POOL_BYTES, machine.memory_limit() // 4)
+        return None
+
+
+def plan_serving(config: Mapping[str, object], options: EngineOptions, device: str) -> ServingPlan:
+    """Raises `ConfigError`, with the cause, if the engine cannot run the model like this."""
+    spec = read_spec(config)
+    max_length = options.max_model_len or spec.max_positions
+    if max_length > spec.max_positions:
+        raise ConfigError(
+            f"max_model_len is {max_length}, but the model's max_position_embeddings is "
+            f"{spec.max_positions}"
+        )
+    conflict = options.step_budget_conflict(max_length)
+    if conflict:
+        raise ConfigError(conflict)
+    max_tokens = options.max_num_batched_tokens or _DEFAULT_STEP_TOKENS[device]
+    if not options.enable_chunked_prefill:
+        max_tokens = max(max_tokens, max_length)
+    spec = spec.limited_to(max_length)
+    limits = SchedulerLimits(
+        max_sequences=options.max_num_seqs or _DEFAULT_SEQUENCES[device],
+        max_tokens=max_tokens,
+        block_size=options.block_size,
+        chunked_prefill=options.enable_chunked_prefill,
+        prefix_caching=options.enable_prefix_caching,
+        windows=KvLayout.of(spec).windows,
+    )
+    family = find_family(config).title
+    return ServingPlan(family, spec, _dtype(config, options), device, max_length, limits, options)
+
+
+def _dtype(config: Mapping[str, object], options: EngineOptions) -> str:
+    name: str = options.dtype
+    if name == "auto":
+        name = str(config.get("dtype") or config.get("torch_dtype") or "float32")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in _ELEMENT_BYTES:
+        raise ConfigError(f"the checkpoint's dtype {quoted(name)} is not supported; set dtype")
+    return name
