@@ -93,7 +93,7 @@ def test_device_and_threads(tiny, monkeypatch):
     asyncio.run(engine.close())
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    with pytest.raises(ConfigError, match="finds no GPU.*use --device cpu"):
+    with pytest.raises(ConfigError, match=r"finds no GPU.*use --device cpu"):
         engines.native(tiny, device="cuda")
 
 

@@ -19,12 +19,17 @@ from tokenway_worker.native.models.layout import Layout
 
 log = structlog.get_logger()
 
+_COMPACT_SHARE = 0.77
+"""12 bits of 16, and the list of exceptions."""
+
 
 @dataclass(frozen=True)
 class Backend:
     make_runner: Callable[[Layout], Runner]
     torch_device: str
     """Where its tensors are. Under Triton's interpreter, the CUDA kernels' are on the CPU."""
+    bfloat16_share: float = 1.0
+    """The part of their bytes in which it holds bfloat16 weights."""
 
 
 def choose_device(options: EngineOptions) -> str:
@@ -45,8 +50,10 @@ def choose_backend(options: EngineOptions, device: str) -> Backend:
     if device == "cuda":
         return _cuda_backend(options)
     from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
+    from tokenway_worker.native.backends.cpu.simd.target import HAS_BF16_DOT
 
-    return Backend(functools.partial(CpuRunner, threads=threads), "cpu")
+    share = _COMPACT_SHARE if HAS_BF16_DOT else 1.0
+    return Backend(functools.partial(CpuRunner, threads=threads), "cpu", share)
 
 
 def _cuda_backend(options: EngineOptions) -> Backend:

@@ -46,7 +46,7 @@ def load_engine(model: str, resolved: ResolvedOptions) -> NativeEngine:
     # Whatever can be refused is refused before the large download.
     plan = plan_serving(config, options, device)
     backend = choose_backend(options, device)
-    require_room(plan, backend.torch_device, weight_share=1)
+    require_room(plan, backend)
     _warn_of_unused_overrides(config, folder, options)
     assets = load_text_assets(folder, config, options)
     vocab_size = plan.spec.vocab_size

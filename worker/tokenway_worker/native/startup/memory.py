@@ -6,6 +6,7 @@ from rich.filesize import decimal
 from tokenway.errors import ConfigError
 from tokenway_common.service import machine
 from tokenway_worker.native.backends.interface import Runner
+from tokenway_worker.native.startup.devices import Backend
 from tokenway_worker.native.startup.plan import ServingPlan
 from tokenway_worker.native.startup.warm_up import warm_up
 
@@ -13,9 +14,11 @@ _UNCOUNTED_GPU_BYTES = 2**29
 """The CUDA context and the loaded kernels, which torch does not count."""
 
 
-def require_room(plan: ServingPlan, device: str, weight_share: float) -> None:
-    """`weight_share` is the part of their bytes that the backend needs to hold the weights."""
-    weights = round(plan.weight_bytes * weight_share)
+def require_room(plan: ServingPlan, backend: Backend) -> None:
+    device = backend.torch_device
+    weights = plan.weight_bytes
+    if plan.dtype == "bfloat16":
+        weights = round(weights * backend.bfloat16_share)
     pool = plan.pool_bytes or plan.block_bytes
     room = _room(plan, device)
     if weights + plan.working_bytes + pool <= room:
