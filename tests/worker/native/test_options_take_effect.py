@@ -39,10 +39,11 @@ INACTIVE_ON_CPU = {
 }
 TESTED_BELOW = """device num_threads kv_cache_memory_bytes enable_prefix_caching scheduling_policy
 tokenizer generation_config load_format revision download_dir""".split()
+TESTED_WITH_THE_ROUTER = ["tool_call_parser", "reasoning_parser", "enable_auto_tool_choice"]
 
 
 def test_no_option_is_left_out():
-    assert {*DESCRIBED, *STEPPED, *INACTIVE_ON_CPU, *TESTED_BELOW} == set(
+    assert {*DESCRIBED, *STEPPED, *INACTIVE_ON_CPU, *TESTED_BELOW, *TESTED_WITH_THE_ROUTER} == set(
         EngineOptions.model_fields
     )
 

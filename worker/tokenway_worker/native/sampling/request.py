@@ -94,7 +94,7 @@ class Request(Sequence):
 
 def sample_batch(requests: SequenceOf[Request], vocab_size: int) -> SampleBatch:
     settings = bytearray()
-    positions = []
+    positions: list[int] = []
     special = []
     for request in requests:
         if not request.is_plain:

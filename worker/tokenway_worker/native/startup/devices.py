@@ -88,7 +88,7 @@ def _why_no_gpu() -> str:
         return "CUDA_VISIBLE_DEVICES hides every card"
     needs = f"this torch needs an NVIDIA driver for CUDA {torch.version.cuda}"
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
     except RuntimeError as error:  # It says whether the driver is missing or too old.
         return f"{needs} ({str(error).splitlines()[0]})"
     return needs
