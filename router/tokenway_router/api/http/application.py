@@ -8,12 +8,12 @@ from aiohttp import typedefs, web
 from tokenway.errors import Reason, TokenwayError, invalid, quoted
 from tokenway_common.link import limits
 from tokenway_router.api.http import cors
-from tokenway_router.api.http.errors import ErrorFormat, error_response, log_unexpected
+from tokenway_router.api.http.errors import ErrorFormat, error_response
 from tokenway_router.api.http.exchange import Exchange, Handler, Route
 from tokenway_router.api.http.probes import PATHS_WITHOUT_KEY
 from tokenway_router.api.http.reading import BodyReader
+from tokenway_router.requests.report import unexpected_error
 from tokenway_router.router import Router
-from tokenway_router.text.executor import TextExecutor
 
 _exchange: ContextVar[Exchange] = ContextVar("exchange")
 """aiohttp gives each request a task, and so a context, of its own."""
@@ -31,11 +31,9 @@ class Application:
         self.running_handlers = 0
         self._router = router
         self._error_format_for = error_format_for
-        self._executor = TextExecutor()
-        self._reader = BodyReader(self._executor)
+        self._reader = BodyReader(router.text_executor)
         self.web = web.Application(middlewares=[self._guard])
         self.web.on_response_prepare.append(self._add_headers)
-        self.web.on_cleanup.append(self._close)
         self.web.add_routes(
             web.route(route.method, route.path, _with_exchange(route.handler)) for route in routes
         )
@@ -58,14 +56,17 @@ class Application:
         except ConnectionError:
             return web.Response(status=499)  # The client has left, and nobody reads this.
         except Exception:
-            return self._refuse(exchange, log_unexpected(exchange.request_id))
+            return self._refuse(exchange, unexpected_error(exchange.request_id))
         finally:
             self.running_handlers -= 1
 
     def _refuse(
         self, exchange: Exchange, error: TokenwayError, status: int | None = None
     ) -> web.Response:
-        reply = self._error_format_for(exchange.request.path)(error)
+        path = exchange.request.path
+        if not (exchange.has_submitted or path in PATHS_WITHOUT_KEY):
+            self._router.record_refusal(exchange.tenant, error, exchange.request_id)
+        reply = self._error_format_for(path)(error)
         if status:
             reply = reply._replace(status=status)
         return error_response(error, reply)
@@ -74,9 +75,6 @@ class Application:
         if exchange := _exchange.get(None):
             response.headers["x-request-id"] = exchange.request_id
             cors.add_headers(request, response, self._router.settings.allowed_origins)
-
-    async def _close(self, _application: web.Application) -> None:
-        self._executor.close()
 
 
 def _with_exchange(handler: Handler) -> typedefs.Handler:

@@ -28,6 +28,8 @@ class Exchange:
         self.tenant = ANONYMOUS
         given_id = request.headers.get("x-request-id", "")
         self.request_id = given_id if _REQUEST_ID.fullmatch(given_id) else new_request_id()
+        self.has_submitted = False
+        """From then on the generations log their own ends."""
         self._reader = reader
 
     def authenticate(self) -> None:
@@ -47,6 +49,9 @@ class Exchange:
             body = validate(kind, given)
             return body, translate(body)
 
+        if issubclass(kind, GeneratingBody):
+            # Under overload most requests end here, so this comes before any work on the body.
+            self.router.check_room(self.tenant)
         return await self._reader.read(self.request, self.tenant.name, interpret)
 
     def answer_id(self, body: GeneratingBody) -> str:
@@ -54,19 +59,19 @@ class Exchange:
         return body.request_id or self.request_id
 
     async def generate(
-        self, body: GeneratingBody, requests: Sequence[pb.GenerateRequest], reply: Reply
+        self, body: GeneratingBody, requests: Sequence[pb.GenerateRequest], reply: Reply, n: int = 1
     ) -> web.StreamResponse:
-        """Runs the requests, and sends their answers as the body asks: streamed or whole."""
+        """Sends `n` answers to each request, as the body asks: streamed or whole."""
         answer_id = self.answer_id(body)
-        traceparent = self.request.headers.get("traceparent", "")
+        for each in requests:
+            each.request_id = answer_id
+        trace = self.router.tracing.read_headers(self.request.headers)
         with self.router.open_call(self.tenant) as call:
-            generations = []
-            for index, each in enumerate(requests):
-                each.request_id = answer_id if len(requests) == 1 else f"{answer_id}-{index}"
-                generations.append(call.submit(each, traceparent=traceparent))
+            generations = call.submit_all(requests, n, trace)
+            self.has_submitted = True
             relay = Relay(call, generations, reply, answer_id)
             if body.stream:
-                return await relay.stream(self.request)
+                return await relay.stream(self.request, self.router.settings.heartbeat_seconds)
             await relay.gather()
         return await self.send_json(reply.whole())
 

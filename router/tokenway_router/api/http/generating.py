@@ -15,7 +15,20 @@ from tokenway_router.api.http.bodies import AtMost, Body, Int32, Int64
 TokenIdKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,9}$")]
 StopText = Annotated[str, Field(max_length=limits.STOP_TEXT_LENGTH)]
 StopTexts = Annotated[list[StopText], AtMost(limits.STOP_TEXTS), BeforeValidator(listed)]
-TokenIds = Annotated[list[Int32], AtMost(limits.TOKEN_IDS)]
+
+
+def _whole_numbers(given: object) -> object:
+    """What `Int32` does for each number, without a million calls for a list of integers."""
+    if isinstance(given, list) and float in set(map(type, given)):
+        return [int(n) if isinstance(n, float) and n.is_integer() else n for n in given]
+    return given
+
+
+TokenIds = Annotated[
+    list[Annotated[int, Field(ge=-(2**31), lt=2**31)]],
+    AtMost(limits.TOKEN_IDS),
+    BeforeValidator(_whole_numbers),
+]
 
 
 class GeneratingBody(Body):

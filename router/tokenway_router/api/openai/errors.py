@@ -1,9 +1,10 @@
 """Failures in OpenAI's shape."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from tokenway.errors import Reason, TokenwayError, printable
+from tokenway.errors import Reason, TokenwayError
 from tokenway_router.api.http.bodies import JsonObject
 from tokenway_router.api.http.errors import ErrorReply, error_fields
 
@@ -33,12 +34,14 @@ _KINDS = {
 }
 
 
-def error_object(error: TokenwayError) -> JsonObject:
+def error_object(error: TokenwayError, field_names: Mapping[str, str] | None = None) -> JsonObject:
     kind = _KINDS.get(error.reason, _UNEXPECTED)
+    fields = error_fields(error, field_names or {})
     # OpenAI's `param` is a top-level field of the body.
-    param = re.split(r"[.\[]", printable(error.field))[0] or None
-    return {**error_fields(error), "type": kind.type, "param": param, "code": kind.code}
+    param = re.split(r"[.\[]", str(fields["field"] or ""))[0] or None
+    return {**fields, "type": kind.type, "param": param, "code": kind.code}
 
 
-def error_reply(error: TokenwayError) -> ErrorReply:
-    return ErrorReply(_KINDS.get(error.reason, _UNEXPECTED).status, {"error": error_object(error)})
+def error_reply(error: TokenwayError, field_names: Mapping[str, str] | None = None) -> ErrorReply:
+    status = _KINDS.get(error.reason, _UNEXPECTED).status
+    return ErrorReply(status, {"error": error_object(error, field_names)})

@@ -22,16 +22,16 @@ _IDS_PER_PIECE = 2**14
 
 async def _chat(exchange: Exchange) -> web.StreamResponse:
     body, requests = await exchange.read(bodies.ChatBody, translation.chat_requests)
-    choices = [ChatChoice(body, index) for index in range(len(requests))]
+    choices = [ChatChoice(body, index) for index in range(len(requests) * body.n)]
     reply = CompletionReply(body, exchange.answer_id(body), choices)
-    return await exchange.generate(body, requests, reply)
+    return await exchange.generate(body, requests, reply, body.n)
 
 
 async def _complete(exchange: Exchange) -> web.StreamResponse:
     body, requests = await exchange.read(bodies.CompletionBody, translation.completion_requests)
-    choices = [CompletionChoice(body, index) for index in range(len(requests))]
+    choices = [CompletionChoice(body, index) for index in range(len(requests) * body.n)]
     reply = CompletionReply(body, exchange.answer_id(body), choices)
-    return await exchange.generate(body, requests, reply)
+    return await exchange.generate(body, requests, reply, body.n)
 
 
 async def _list_models(exchange: Exchange) -> web.Response:
@@ -42,12 +42,20 @@ async def _list_models(exchange: Exchange) -> web.Response:
 async def _describe_model(exchange: Exchange) -> web.Response:
     name = exchange.request.match_info["name"]
     for model in exchange.router.catalog.list_models():
-        if model.name == name:
-            return json_response(_model_card(model))
+        card = _model_card(model)
+        if name == model.name:
+            return json_response(card)
+        for version in model.versions:
+            if name == f"{model.name}@{version.id}":
+                return json_response(card | {"id": name, "max_model_len": version.max_model_len})
     raise TokenwayError(StatusCode.NOT_FOUND, f"the model {quoted(name)} is not served")
 
 
 def _model_card(model: pb.Model) -> JsonObject:
+    versions = [
+        {"id": each.id, "max_model_len": each.max_model_len, "ready_workers": each.ready_workers}
+        for each in model.versions
+    ]
     return {
         "id": model.name,
         "object": "model",
@@ -55,6 +63,7 @@ def _model_card(model: pb.Model) -> JsonObject:
         "owned_by": "tokenway",
         "root": model.name,
         "max_model_len": model.max_model_len or None,
+        "versions": versions,
     }
 
 

@@ -78,7 +78,11 @@ class ToolCall(_Object):
 
 class Message(_Object):
     role: str
-    content: Annotated[list[TextPart], AtMost(MAX_CONTENT_PARTS), text_as_part("text")] = []
+    content: Annotated[
+        list[Annotated[TextPart, by_type(TextPart)]],
+        AtMost(MAX_CONTENT_PARTS),
+        text_as_part("text"),
+    ] = []
     name: str = ""
     tool_calls: Annotated[list[ToolCall], AtMost(_CALLS)] = []
     tool_call_id: str = ""

@@ -150,6 +150,7 @@ class CompletionChoice(Choice):
         prompt = self._echoed_prompt
         if prompt is None:
             return
+        self._echoed_prompt = None
         vocabulary = generation.prepared.model.text.vocabulary
         if not isinstance(prompt, str):
             prompt = await asyncio.to_thread(vocabulary.decode, prompt, False)

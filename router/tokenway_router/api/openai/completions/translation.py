@@ -1,6 +1,5 @@
 """From the bodies of completions to the requests of the gRPC API."""
 
-import hashlib
 from collections.abc import Iterator
 
 from tokenway.enum_names import TOOL_MODES
@@ -25,7 +24,7 @@ def chat_requests(body: bodies.ChatBody) -> list[pb.GenerateRequest]:
     shared = _shared_request(body, max_tokens)
     if body.logprobs:
         shared.logprobs = body.top_logprobs
-    return _choices(body, shared, [pb.GenerateRequest(chat=_chat(body))])
+    return _with_shared(body, shared, [pb.GenerateRequest(chat=_chat(body))])
 
 
 def completion_requests(body: bodies.CompletionBody) -> list[pb.GenerateRequest]:
@@ -37,7 +36,7 @@ def completion_requests(body: bodies.CompletionBody) -> list[pb.GenerateRequest]
         shared.logprobs = body.logprobs
     if body.echo and (body.logprobs is not None or max_tokens == 0):
         shared.prompt_logprobs = body.logprobs or 0
-    return _choices(body, shared, [_prompt(prompt) for prompt in body.prompt])
+    return _with_shared(body, shared, [_prompt(prompt) for prompt in body.prompt])
 
 
 def tokenize_request(body: bodies.TokenizeBody) -> pb.TokenizeRequest:
@@ -84,10 +83,10 @@ def _prompt(prompt: str | list[int]) -> pb.GenerateRequest:
     return pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
 
 
-def _choices(
+def _with_shared(
     body: bodies.ChoicesBody, shared: pb.GenerateRequest, inputs: list[pb.GenerateRequest]
 ) -> list[pb.GenerateRequest]:
-    """`n` requests for each input. Their number and size are checked before any is made."""
+    """Makes each input a whole request. Their number and size are checked before any copy."""
     if len(inputs) * body.n > bodies.MAX_CHOICES:
         raise invalid(
             f"n times the number of prompts must not exceed {bodies.MAX_CHOICES}",
@@ -101,24 +100,9 @@ def _choices(
             field="n",
             reason=Reason.TOO_LARGE,
         )
-    requests = []
     for each in inputs:
-        for choice in range(body.n):
-            request = pb.GenerateRequest()
-            request.CopyFrom(each)
-            request.MergeFrom(shared)
-            if body.seed is not None:
-                request.sampling.seed = _choice_seed(body.seed, choice)
-            requests.append(request)
-    return requests
-
-
-def _choice_seed(seed: int, choice: int) -> int:
-    """The first choice has the request's own seed, so it equals the answer without `n`."""
-    if choice == 0:
-        return seed
-    digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
-    return int.from_bytes(digest[:8], "little") >> 11
+        each.MergeFrom(shared)
+    return inputs
 
 
 def _constraints(body: bodies.ChoicesBody) -> Iterator[pb.Constraint]:
