@@ -171,6 +171,7 @@ def test_requests_go_on_however_the_log_fails(start, failure):
         answers_requests(grpc)
         if failure != "full pipe":  # Those lines wait in the buffer.
             wait_for(lambda: metric(metrics, "tokenway_worker_log_lines_dropped") >= 20)
+            wait_for(lambda: metric(http, "tokenway_log_lines_dropped") >= 20)
         stops_cleanly(router, worker)
 
 
