@@ -20,7 +20,7 @@ from tokenway_router.settings import RouterSettings
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.lifeline import die_with_supervisor
 from tokenway_tools.cli.open_files import raise_open_file_limit
-from tokenway_tools.supervisor.router_report import RouterReport
+from tokenway_tools.supervisor.messages import RouterReport
 
 
 def run(args: argparse.Namespace) -> None:

@@ -22,8 +22,8 @@ from tokenway_tools.cli.planning import (
     plan_models,
     single_model,
 )
+from tokenway_tools.supervisor.messages import RouterReport
 from tokenway_tools.supervisor.plan import ModelPlan
-from tokenway_tools.supervisor.router_report import RouterReport
 from tokenway_tools.supervisor.supervisor import Supervisor
 
 log = structlog.get_logger()

@@ -15,9 +15,9 @@ from tokenway.errors import ConfigError, ServiceError
 from tokenway_common.service import machine
 from tokenway_tools.supervisor.child import Child
 from tokenway_tools.supervisor.hardware import Hardware
+from tokenway_tools.supervisor.messages import RouterReport
 from tokenway_tools.supervisor.plan import ModelPlan, router_config
 from tokenway_tools.supervisor.replicas import Backoff, Replicas
-from tokenway_tools.supervisor.router_report import RouterReport
 
 log = structlog.get_logger()
 
