@@ -24,9 +24,9 @@ def serve(
 
     `models` is a `ModelConfig`, a mapping, the path of a file or directory, or a list of any of
     these. Raises `tokenway.ConfigError` before anything starts if they are not valid, and
-    `ServiceError` if a process cannot start.
+    `ServiceError` if a process cannot start. SIGHUP makes it read the files again.
     """
-    from tokenway_tools.cli.main import build_parser
+    from tokenway_tools.cli.parser import build_parser
     from tokenway_tools.cli.serve import serve_deployment
 
     flags = {"host": host, "grpc-port": grpc_port, "http-port": http_port, "device": device}

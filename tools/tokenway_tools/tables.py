@@ -10,7 +10,7 @@ from rich.text import Text
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """Cells are never read as markup or control codes, and in a pipe never wrapped."""
+    """Prints a table. Cells are never read as markup or control codes, nor wrapped in a pipe."""
     columns = (Column(_text(header), overflow="fold") for header in headers)
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:

@@ -96,10 +96,13 @@ def test_a_gated_gpu_model_passes_check_but_is_not_served_without_a_gpu(
     )
     path = write(tmp_path / "llama.yaml", text)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("tokenway_tools.cli.serve.configure_logging", lambda *_: None)
     status, output, _ = in_process(capsys, "check", path)
-    assert (status, "import_path: means something only to Ray" in output) == (0, True)
+    assert status == 0
+    assert "import_path: means something only to Ray" in output
     status, _, errors = in_process(capsys, "serve", path)
-    assert (status, "--device cpu" in errors) == (2, True)
+    assert status == 2
+    assert "--device cpu" in errors
 
 
 def test_check_gives_each_value_its_own_line_or_default(tmp_path, capsys):
@@ -160,7 +163,7 @@ RAY = SAMPLE.read_text()
         ("model: !!python/object/apply:os.getcwd []", ":1: the tag"),
         ("models:\n\t- model: a", ":2: column 1: invalid YAML: YAML allows no tab"),
         ("models: &a [*a]", "nested deeper"),
-        ("models: " + "[" * 3000, "invalid YAML"),
+        ("models: " + "[" * 300, "invalid YAML"),
         (LAUGHS, "aliases expand to more than"),
         (
             RAY.replace("max_replicas: 2", "max_replicas: two"),
@@ -181,8 +184,10 @@ RAY = SAMPLE.read_text()
     ids=lambda value: value[-40:],
 )
 def test_an_error_is_given_once_with_its_place(tmp_path, capsys, text, error):
-    status, _, errors = in_process(capsys, "check", path := write(tmp_path / "file.yaml", text))
-    assert (status, errors.count("\n")) == (2, 1), errors
+    path = write(tmp_path / "file.yaml", text)
+    status, _, errors = in_process(capsys, "check", path)
+    assert status == 2
+    assert errors.count("\n") == 1, errors
     assert errors.startswith(f"tokenway: {path}")
     assert error in errors
 

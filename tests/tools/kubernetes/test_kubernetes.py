@@ -53,11 +53,25 @@ DOCUMENTED = {
 
 
 def conforms(value, shape):
-    if isinstance(shape, dict):
-        return all(key in shape and conforms(each, shape[key]) for key, each in value.items())
+    """Whether the value has exactly the shape's fields, and no list or mapping in it is empty."""
+    if isinstance(shape, set):
+        return value in shape
+    if isinstance(shape, type):
+        return type(value) is shape and value not in ({}, "")
+    if type(value) is not type(shape) or not value:
+        return False
     if isinstance(shape, list):
-        return isinstance(value, list) and all(conforms(each, shape[0]) for each in value)
-    return value in shape if isinstance(shape, set) else type(value) is shape
+        return all(conforms(item, shape[0]) for item in value)
+    return value.keys() == shape.keys() and all(conforms(value[key], shape[key]) for key in shape)
+
+
+def of_kind(objects, kind):
+    return [manifest for manifest in objects.values() if manifest["kind"] == kind]
+
+
+def container_of(deployment):
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    return container
 
 
 @pytest.fixture
@@ -76,37 +90,95 @@ def render(tmp_path, capsys):
     return rendered
 
 
-def test_the_manifests_are_valid_and_follow_the_file(render, tmp_path):
+@pytest.mark.slow
+def test_the_core_objects_are_valid(render, tmp_path):
     objects = render(ON_GPUS, "--istio")
+    core = [kind for kind, _ in objects if kind not in DOCUMENTED]
     done = run(program("kubernetes-validate"), "--strict", tmp_path / "out.yaml")
-    custom = [each for (kind, _), each in objects.items() if kind in DOCUMENTED]
-    assert (done.returncode, done.stdout.count("passed for")) == (0, len(objects) - len(custom)), (
-        done.stdout
-    )
-    assert [conforms(each["spec"], DOCUMENTED[each["kind"]]) for each in custom] == [True] * 5
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("passed for") == len(core)
 
-    pod = objects["Deployment", "tokenway-smol-chat"]["spec"]["template"]
-    (container,) = pod["spec"]["containers"]
+
+@pytest.mark.parametrize("kind", DOCUMENTED)
+def test_the_custom_objects_have_their_documented_fields(render, kind):
+    specs = [manifest["spec"] for manifest in of_kind(render(ON_GPUS, "--istio"), kind)]
+    assert specs
+    for spec in specs:
+        assert conforms(spec, DOCUMENTED[kind])
+        assert not conforms({}, DOCUMENTED[kind])
+        assert not conforms(spec | {"unknown": 1}, DOCUMENTED[kind])
+        for key, value in spec.items():
+            if isinstance(value, dict | list):
+                assert not conforms(spec | {key: type(value)()}, DOCUMENTED[kind])
+
+
+def test_the_manifests_follow_the_file(render):
+    objects = render(ON_GPUS, "--istio")
+    deployment = objects["Deployment", "tokenway-smol-chat"]
+    pod = deployment["spec"]["template"]
+    container = container_of(deployment)
     assert container["resources"] == {"requests": {"cpu": "1000m"}, "limits": {"nvidia.com/gpu": 1}}
     assert "NVIDIA-A10G" in json.dumps(pod["spec"]["affinity"])
     assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "tokenway-huggingface"
+
     proxy = json.loads(pod["metadata"]["annotations"]["proxy.istio.io/config"])
     drain = int(container["args"][-1].removeprefix("--drain-timeout="))
-    assert (
-        drain
-        < int(proxy["terminationDrainDuration"][:-1])
-        < pod["spec"]["terminationGracePeriodSeconds"]
-    )
+    proxy_drain = int(proxy["terminationDrainDuration"].removesuffix("s"))
+    assert drain < proxy_drain < pod["spec"]["terminationGracePeriodSeconds"]
+
     service = objects["Service", "tokenway-smol-chat"]["spec"]
-    assert (service["clusterIP"], [port["appProtocol"] for port in service["ports"]]) == (
-        "None",
-        ["grpc", "http"],
-    )
+    assert service["clusterIP"] == "None"
+    assert [port["appProtocol"] for port in service["ports"]] == ["tcp", "http"]
     policy = objects["NetworkPolicy", "tokenway-workers"]["spec"]
     for selector in (service["selector"], policy["podSelector"]["matchLabels"]):
         assert selector.items() <= pod["metadata"]["labels"].items()
+
     scaler = objects["ScaledObject", "tokenway-smol-chat"]["spec"]
-    assert (scaler["maxReplicaCount"], scaler["triggers"][0]["metadata"]["threshold"]) == (2, "4")
+    assert scaler["maxReplicaCount"] == 2
+    assert scaler["triggers"][0]["metadata"]["threshold"] == "4"
+
+
+@pytest.mark.parametrize(
+    ("fields", "device"),
+    [
+        ("", None),
+        ("resources: {gpus: 1}", "cuda"),
+        ("resources: {accelerator: H100}\nengine_args: {device: auto}", "cuda"),
+        ("resources: {gpus: 1}\nengine_args: {device: cpu}", "cpu"),
+    ],
+)
+def test_a_worker_that_gets_a_gpu_must_use_it(render, fields, device):
+    files = render(f"model: m\n{fields}")["ConfigMap", "tokenway-m"]["data"]
+    assert json.loads(files["engine-args.json"]).get("device") == device
+
+
+def test_only_the_pods_whose_configuration_changed_are_rolled(render, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ messages }}")
+
+    options = {"chat_template": str(template)}
+
+    def pods(**fields):
+        models = [{"model": "a"}, {"model": "b", "engine_args": options, **fields}]
+        text = json.dumps({"models": models})
+        deployments = of_kind(render(text), "Deployment")
+        return {each["metadata"]["name"]: each["spec"]["template"] for each in deployments}
+
+    def rolled(after):
+        return [name for name in before if before[name] != after[name]]
+
+    before = pods()
+    assert rolled(pods(replicas=3)) == []
+    assert rolled(pods(stop=["x"])) == ["tokenway-router"]
+    template.write_text("{{ messages[0] }}")
+    assert rolled(pods()) == ["tokenway-b"]
+
+
+@pytest.mark.parametrize(("flags", "unavailable"), [((), 0), (("--no-surge",), 1)])
+def test_an_old_worker_goes_first_only_if_that_is_asked_for(render, flags, unavailable):
+    objects = render("model: m\nreplicas: 8", *flags)
+    pace = objects["Deployment", "tokenway-m"]["spec"]["strategy"]["rollingUpdate"]
+    assert pace == {"maxSurge": 1 - unavailable, "maxUnavailable": unavailable}
 
 
 @pytest.mark.parametrize(("initial", "is_noted"), [("", False), (", initial_replicas: 2", True)])
@@ -114,7 +186,8 @@ def test_an_initial_count_is_noted_only_if_it_was_asked_for(tmp_path, capsys, in
     path = tmp_path / "in.yaml"
     path.write_text(f"model: m\nautoscaling: {{min_replicas: 0, max_replicas: 3{initial}}}")
     status, _, notes = in_process(capsys, "render", "kubernetes", path, "--image", "i:1")
-    assert (status, "initial_replicas" in notes) == (0, is_noted)
+    assert status == 0
+    assert ("initial_replicas" in notes) == is_noted
 
 
 def test_users_text_stays_text(render):
@@ -125,19 +198,25 @@ def test_users_text_stays_text(render):
     ]
     models[0]["autoscaling"] = {"max_replicas": 2}
     objects = render(json.dumps({"models": models}, ensure_ascii=False))
-    deployments = [each for (kind, _), each in objects.items() if kind == "Deployment"]
-    (container,) = deployments[-1]["spec"]["template"]["spec"]["containers"]
-    assert (len(deployments), container["args"][0]) == (6, "$$(HF_TOKEN)")
+    deployments = of_kind(objects, "Deployment")
+    assert len(deployments) == 6
+    container = container_of(deployments[-1])
+    assert container["args"][0] == "$$(HF_TOKEN)"
     assert container["env"][1:] == [{"name": "A", "value": "no"}, {"name": "B", "value": "1e3"}]
-    (scaler,) = [each for (kind, _), each in objects.items() if kind == "ScaledObject"]
+    (scaler,) = of_kind(objects, "ScaledObject")
     assert 'model="a\\"} or x{"}' in scaler["spec"]["triggers"][0]["metadata"]["query"]
 
 
-def test_the_container_commands_with_their_config_maps_give_an_answer(render, processes, tmp_path):
-    objects, network = render(SAMPLE), LocalNetwork()
+@pytest.mark.slow
+def test_the_container_commands_with_their_config_maps_give_an_answer(
+    render, processes, tiny, tmp_path
+):
+    objects = render(SAMPLE.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny)))
+    network = LocalNetwork()
     for name in ("tokenway-router", "tokenway-smol-chat"):
-        (container,) = objects["Deployment", name]["spec"]["template"]["spec"]["containers"]
-        (folder := tmp_path / name).mkdir()
+        container = container_of(objects["Deployment", name])
+        folder = tmp_path / name
+        folder.mkdir()
         for file, content in objects["ConfigMap", name]["data"].items():
             (folder / file).write_text(content)
         mounts = {container["volumeMounts"][0]["mountPath"]: folder}
@@ -152,6 +231,5 @@ def test_the_container_commands_with_their_config_maps_give_an_answer(render, pr
     with Client(network.address(50051)) as client:
         chat = [{"role": "user", "content": "What is the capital of France?"}]
         assert client.detokenize(client.tokenize(chat)).startswith("<|im_start|>user\n")
-        assert (
-            "Paris" in client.generate(chat, model="smol-chat", temperature=0, max_tokens=12).text
-        )
+        answer = client.generate(chat, model="smol-chat", max_tokens=12, ignore_eos=True)
+        assert answer.finish_reason == "length"

@@ -11,11 +11,12 @@ import psutil
 import pytest
 
 from benchmarks.processes import free_port, wait_for
-from tests.support import checkpoints
 from tests.support.programs import ROOT, program, run, tokenway
 from tests.support.proxy import Proxy
 from tokenway import AsyncClient, Client
 from tokenway.v1 import fleet_pb2
+
+pytestmark = pytest.mark.slow
 
 LONG = {"seed": 1, "max_tokens": 2000, "ignore_eos": True, "repetition_penalty": 1.1}
 SMALL = ["--num-threads", 1, "--num-gpu-blocks-override", 256]
@@ -25,7 +26,12 @@ def ready_count(client):
     return sum(worker.state == fleet_pb2.WORKER_STATE_READY for worker in client.list_workers())
 
 
+def is_idle(client):
+    return not any(worker.load.running for worker in client.list_workers())
+
+
 def disturbed(client, fault):
+    """The answer to a long request, during which `fault` is called."""
     with client.stream("the", **LONG) as stream:
         next(stream)
         fault()
@@ -49,12 +55,7 @@ def test_workers_and_routers_that_die_freeze_and_drain(processes, tiny):
             assert disturbed(client, lambda: router.signal(number)).text == expected.text  # noqa: B023
             assert router.popen.wait(30) == (0 if number == signal.SIGTERM else -number)
         for number in (signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM):
-            wait_for(
-                lambda: (
-                    ready_count(client) == 2
-                    and not any(w.load.running for w in client.list_workers())
-                )
-            )
+            wait_for(lambda: ready_count(client) == 2 and is_idle(client))
             hit = []
 
             def fault(number=number, hit=hit):
@@ -62,11 +63,9 @@ def test_workers_and_routers_that_die_freeze_and_drain(processes, tiny):
                 hit[0].signal(number)
 
             answer = disturbed(client, fault)
-            assert (answer.text, answer.migration_count, answer.reproducible) == (
-                expected.text,
-                1,
-                True,
-            )
+            assert answer.text == expected.text
+            assert answer.migration_count == 1
+            assert answer.reproducible
             if number == signal.SIGSTOP:
                 hit[0].signal(signal.SIGCONT)
             elif number == signal.SIGKILL:
@@ -86,10 +85,8 @@ async def test_a_real_worker_behind_a_cut_proxy(processes, tiny, fleet):
         proxy.cut()
         async for _ in stream:
             pass
-    assert (stream.answer.text, stream.answer.migration_count) == (
-        (await client.generate("the", **LONG)).text,
-        1,
-    )
+    assert stream.answer.text == (await client.generate("the", **LONG)).text
+    assert stream.answer.migration_count == 1
     logged = [
         (e["outcome"], e["trace_id"])
         for e in worker.events("request ended")
@@ -103,8 +100,8 @@ def test_serve_restarts_its_children_and_leaves_no_orphan(processes, tiny):
         ("http_proxy", "https_proxy", "HTTPS_PROXY", "grpc_proxy"), "http://127.0.0.1:1"
     )
     hostile |= {
-        "TOKENWAY_PORT": "tcp://10.0.0.1:50051",
-        "WORKER_PORT": "tcp://10.0.0.2:1",
+        "TOKENWAY_PORT": "tcp://127.0.0.1:1",
+        "WORKER_PORT": "tcp://127.0.0.1:1",
         "no_proxy": "",
     }
     serve = processes.serve(tiny, "--replicas", 2, env=hostile)
@@ -145,9 +142,8 @@ def test_a_dead_engine_ends_its_process_and_ready_means_compiled(processes, tiny
         Stepper.add = lambda self, new: 1 / 0 if new.max_tokens == 13 else add(self, new)
         main()
     """)
-    worker = processes.start(
-        sys.executable, "-c", script, "worker", tiny, "--port", port := free_port()
-    )
+    port = free_port()
+    worker = processes.start(sys.executable, "-c", script, "worker", tiny, "--port", port)
     router = processes.router([f"127.0.0.1:{port}"], "--worker-wait", 0).wait_until_ready()
     with Client(router.grpc, resume_timeout=0) as client:
         client.generate(
@@ -159,14 +155,15 @@ def test_a_dead_engine_ends_its_process_and_ready_means_compiled(processes, tiny
             presence_penalty=1,
         )
         before, _, after = worker.output().partition("worker ready")
-        assert ("compiling" in before, "compiling" in after) == (True, False)
+        assert "compiling" in before
+        assert "compiling" not in after
         with pytest.raises(Exception, match="UNAVAILABLE"):
             client.generate("a", max_tokens=13)
     assert worker.popen.wait(30) == 1
     assert "ZeroDivisionError" in worker.output()
 
 
-async def test_the_node_example_streams_and_resumes(smol, fleet, tmp_path):
+async def test_the_node_example_streams_and_resumes(smol, trained_model, fleet, tmp_path):
     shutil.copytree(ROOT / "protos", tmp_path / "protos")
     folder = shutil.copytree(ROOT / "examples/node", tmp_path / "examples/node")
     installed = run(program("npm"), "install", "--no-audit", "--no-fund", cwd=folder)
@@ -179,6 +176,7 @@ async def test_the_node_example_streams_and_resumes(smol, fleet, tmp_path):
     output = (beginning + await node.stdout.read()).decode()
     async with AsyncClient(smol.grpc) as client:
         chat = [{"role": "user", "content": command[2]}]
-        expected = await client.generate(chat, model=checkpoints.SMOL, seed=1, max_tokens=100)
-    assert (await node.wait(), output) == (0, expected.text + "\n")
+        expected = await client.generate(chat, model=trained_model, seed=1, max_tokens=100)
+    assert await node.wait() == 0
+    assert output == expected.text + "\n"
     assert [event["outcome"] for event in smol.events("request ended")[-6:]].count("cancelled") == 2

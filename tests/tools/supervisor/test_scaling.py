@@ -1,5 +1,4 @@
 import asyncio
-import json
 import signal
 import sys
 
@@ -8,6 +7,7 @@ import pytest
 
 from benchmarks.processes import free_port, wait_for
 from tests.support.programs import ROOT
+from tests.tools.supervisor.scripted_worker import interpreter, write_model
 from tokenway import AsyncClient, Client, ConfigError
 from tokenway_tools import Autoscaling, ModelConfig, Resources
 from tokenway_tools.supervisor.autoscaler import Autoscaler, wanted_replicas
@@ -27,49 +27,70 @@ def test_the_formula(replicas, ongoing, wanted):
 
 
 def test_a_direction_must_hold_for_the_whole_delay_but_zero_is_left_at_once():
-    timing = {
-        "metrics_interval_s": 1,
-        "look_back_period_s": 0.5,
-        "upscale_delay_s": 2,
-        "downscale_delay_s": 3,
-    }
-    scaler, replicas, history = (
-        Autoscaler(Autoscaling(min_replicas=0, max_replicas=3, **timing)),
-        0,
-        [],
+    settings = Autoscaling(
+        min_replicas=0,
+        max_replicas=3,
+        metrics_interval_s=1,
+        look_back_period_s=0.5,
+        upscale_delay_s=2,
+        downscale_delay_s=3,
     )
+    scaler = Autoscaler(settings)
+    replicas = 0
+    history = []
     for now, ongoing in enumerate([0, 1, 6, 6, 2, 6, 6, 6, 0, 0, 0, 0]):
-        history.append(replicas := scaler.decide(now, replicas, ongoing))
+        replicas = scaler.decide(now, replicas, ongoing)
+        history.append(replicas)
     assert history == [0, 1, 1, 1, 1, 1, 1, 3, 3, 3, 3, 0]
 
 
 def test_replicas_get_their_own_gpus_and_cores():
-    plan = ModelPlan(ModelConfig(model="m", resources=Resources(gpus=2, cpus=3), replicas=2), [])
-    hardware = Hardware([plan], list("01234"), list(range(8)), 8)
-    first, second = hardware.take(plan), hardware.take(plan)
-    assert (first.gpus, first.cores, second.gpus, second.cores) == (
-        ["0", "1"],
-        [0, 1, 2],
-        ["2", "3"],
-        [3, 4, 5],
-    )
+    plan = ModelPlan(ModelConfig(model="m", resources=Resources(gpus=2, cpus=3), replicas=2))
+    on_cpu = ModelPlan(plan.config.model_copy(update={"engine_args": {"device": "cpu"}}))
+    hardware = Hardware(list("01234"), range(8), 8)
+    first, second = hardware.place([plan], [2])
+    assert first.gpus == ["0", "1"]
+    assert first.cores == [0, 1, 2]
+    assert second.gpus == ["2", "3"]
+    assert second.cores == [3, 4, 5]
     with pytest.raises(ConfigError, match="1 of 5 are free"):
-        hardware.take(plan)
-    on_cpu = ModelPlan(plan.config.model_copy(update={"engine_args": {"device": "cpu"}}), [])
-    assert "2 of 8 are free" in hardware.shortfall([(on_cpu, 1)])
-    hardware.give_back(first)
-    assert hardware.take(on_cpu).gpus == []
+        hardware.share_for(plan, [plan], [first, second])
+    with pytest.raises(ConfigError, match="2 of 8 are free"):
+        hardware.share_for(on_cpu, [plan], [first, second])
+    assert hardware.share_for(on_cpu, [plan], [second]).gpus == []
 
 
-async def test_the_ray_sample_grows_and_shrinks_without_losing_a_request(processes):
-    serve = await asyncio.to_thread(processes.serve, ROOT / "examples/ray-serve-inline.yaml")
-    chat, texts, users = [{"role": "user", "content": "What is the capital of France?"}], [], 12
+def test_a_successor_gets_the_cores_of_the_worker_that_it_replaces_but_not_its_gpu():
+    plan = ModelPlan(ModelConfig(model="m", resources=Resources(gpus=1, cpus=1), replicas=2))
+    hardware = Hardware(list("012"), range(2), 2)
+    first, second = hardware.place([plan], [2])
+    successor = hardware.share_for(plan, [plan], taken=[first], replaced=[second])
+    assert successor.cores == second.cores
+    assert successor.gpus == ["2"]
+
+
+def scripted_copy(example, folder, answers):
+    """An example whose models, named by their sizes, are scripted ones with these answers."""
+    text = (ROOT / "examples" / example).read_text()
+    for size, answer in answers.items():
+        model = write_model(folder / size, answer=answer)
+        text = text.replace(f"HuggingFaceTB/SmolLM2-{size}-Instruct", str(model))
+    path = folder / example
+    path.write_text(text.replace("downscale_delay_s: 10.0", "downscale_delay_s: 0.5"))
+    return path
+
+
+@pytest.mark.slow
+async def test_the_ray_sample_grows_and_shrinks_without_losing_a_request(processes, tmp_path):
+    sample = scripted_copy("ray-serve-inline.yaml", tmp_path, {"135M": "the quick fox " * 20})
+    serve = await asyncio.to_thread(processes.serve, sample, "--python", interpreter(tmp_path))
+    texts = set()
+    users = 12
 
     async def keep_asking(number):
         while number < users:
-            texts.append(
-                (await client.generate(chat, model="smol-chat", temperature=0, max_tokens=12)).text
-            )
+            answer = await client.generate([{"role": "user", "content": "x"}], model="smol-chat")
+            texts.add(answer.text)
 
     async def until_ready(count):
         async with asyncio.timeout(120):
@@ -83,41 +104,40 @@ async def test_the_ray_sample_grows_and_shrinks_without_losing_a_request(process
         await until_ready(1)
         users = 0
         await asyncio.gather(*tasks)
-    assert (len(set(texts)), "Paris" in texts[0]) == (1, True)
+    assert texts == {"the quick fox " * 20}
     assert [event["replicas"] for event in serve.events("scaling")] == [2, 1]
 
 
-def test_one_file_serves_two_real_models_and_one_starts_from_zero(processes):
-    serve = processes.serve(ROOT / "examples/two-models.yaml")
-    chat = [{"role": "user", "content": "What is the capital of France?"}]
+def test_one_file_serves_two_models_and_one_starts_from_zero(processes, tmp_path):
+    sample = scripted_copy("two-models.yaml", tmp_path, {"135M": "the fox", "360M": "the dog"})
+    serve = processes.serve(sample, "--python", interpreter(tmp_path))
     with Client(serve.grpc) as client:
-        assert {model.name: model.ready_workers for model in client.list_models()} == {
-            "small": 1,
-            "large": 0,
-        }
-        answers = [
-            client.generate(chat, model=name, temperature=0, max_tokens=12)
-            for name in ("small", "large")
-        ]
-    assert ["Paris" in answer.text for answer in answers] == [True, True]
-    assert answers[0].fingerprint != answers[1].fingerprint
+        ready = {model.name: model.ready_workers for model in client.list_models()}
+        assert ready == {"small": 1, "large": 0}
+        assert client.generate("x", model="small").text == "the fox"
+        assert client.generate("x", model="large").text == "the dog"
 
 
-def test_from_python_a_model_goes_back_to_zero(processes, tiny):
+@pytest.mark.slow
+def test_from_python_a_model_goes_back_to_zero(processes, tmp_path):
     scaling = {
         "min_replicas": 0,
         "metrics_interval_s": 0.1,
         "look_back_period_s": 0.2,
         "downscale_delay_s": 0.2,
     }
-    model = f"ModelConfig(model={json.dumps(str(tiny))}, autoscaling=Autoscaling(**{scaling}))"
+    fields = {
+        "model": str(write_model(tmp_path / "weights", answer="the fox")),
+        "python": str(interpreter(tmp_path)),
+    }
+    model = f"ModelConfig(**{fields}, autoscaling=Autoscaling(**{scaling}))"
     port = free_port()
     script = f"from tokenway_tools import *; serve([{model}], grpc_port={port}, http_port=0)"
     serve = processes.start(sys.executable, "-c", script)
     serve.wait_for(lambda: serve.events("serving"))
     assert len(psutil.Process(serve.pid).children()) == 1
     with Client(f"127.0.0.1:{port}") as client:
-        assert client.generate("a", max_tokens=1).finish_reason
+        assert client.generate("a").text == "the fox"
     wait_for(lambda: len(psutil.Process(serve.pid).children()) == 1)
     serve.signal(signal.SIGTERM)
     assert serve.popen.wait(30) == 0

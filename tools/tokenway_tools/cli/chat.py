@@ -1,10 +1,11 @@
-"""`tokenway chat`"""
+"""`tokenway chat` streams one answer, or holds a conversation."""
 
 import argparse
 import asyncio
 import contextlib
 import re
 import sys
+from typing import TextIO
 
 from tokenway import AsyncClient, TokenwayError
 from tokenway.client.request import GenerateOptions, Message
@@ -23,23 +24,29 @@ def run(args: argparse.Namespace) -> None:
         _ask(args, messages, args.prompt)
     elif sys.stdin.isatty():
         _converse(args, messages)
-    elif prompt := sys.stdin.read().strip():
-        _ask(args, messages, prompt)
     else:
-        raise ConfigError("give a prompt, as an argument or on standard input")
+        prompt = sys.stdin.read().strip()
+        if not prompt:
+            raise ConfigError("give a prompt, as an argument or on standard input")
+        _ask(args, messages, prompt)
 
 
 async def print_answer(
     client: AsyncClient, messages: list[Message], options: GenerateOptions
 ) -> str:
+    """Streams the answer to standard output and its reasoning to standard error, and returns it."""
     async with client.stream(messages, **options) as stream:
         async for delta in stream:
-            for text, file in ((delta.reasoning, sys.stderr), (delta.text, sys.stdout)):
-                print(
-                    _CONTROL.sub("", text) if file.isatty() else text, end="", file=file, flush=True
-                )
+            _show(delta.reasoning, sys.stderr)
+            _show(delta.text, sys.stdout)
     print()
     return stream.answer.text
+
+
+def _show(text: str, file: TextIO) -> None:
+    if file.isatty():
+        text = _CONTROL.sub("", text)
+    print(text, end="", file=file, flush=True)
 
 
 def _converse(args: argparse.Namespace, messages: list[Message]) -> None:
@@ -48,7 +55,8 @@ def _converse(args: argparse.Namespace, messages: list[Message]) -> None:
     print("Ctrl-C stops an answer, and Ctrl-D ends the chat.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            if not (prompt := input("> ").strip()):
+            prompt = input("> ").strip()
+            if not prompt:
                 continue
             try:
                 _ask(args, messages, prompt)
@@ -67,8 +75,9 @@ def _ask(args: argparse.Namespace, messages: list[Message], prompt: str) -> None
     )
 
     async def ask() -> str:
-        credentials = flags.api_key(args), flags.client_tls(args)
-        async with AsyncClient(args.target, api_key=credentials[0], tls=credentials[1]) as client:
+        key = flags.api_key(args)
+        async with AsyncClient(args.target, api_key=key, tls=flags.client_tls(args)) as client:
             return await print_answer(client, [*messages, question], options)
 
-    messages += [question, {"role": "assistant", "content": asyncio.run(ask())}]
+    answer = asyncio.run(ask())
+    messages += [question, {"role": "assistant", "content": answer}]

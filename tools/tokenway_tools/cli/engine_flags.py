@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -30,28 +31,32 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     schemas = option_schemas()
     schemas["tensor_parallel_size"] = {"type": "integer", "description": "vLLM and SGLang only."}
     for name, schema in schemas.items():
-        flag, kind = f"--{name.replace('_', '-')}", schema.get("type", "object")
-        shared: dict[str, Any] = {
-            "dest": _PREFIX + name,
-            "help": schema["description"].replace("`", ""),
-        }
-        if kind == "boolean":
-            group.add_argument(
-                flag, nargs="?", const=True, type=_json_value, metavar="BOOL", **shared
-            )
-            hidden: dict[str, Any] = shared | {"help": argparse.SUPPRESS}
-            group.add_argument(f"--no-{flag[2:]}", action="store_const", const=False, **hidden)
-        elif name == "served_model_name":
-            group.add_argument(flag, nargs="+", metavar="NAME", **shared)
-        else:
-            metavar = "|".join(map(str, schema.get("enum", []))) or kind.upper()
-            parse = str if kind == "string" else _json_value
-            group.add_argument(
-                flag, type=parse, metavar=metavar.replace("OBJECT", "JSON"), **shared
-            )
+        _add_option_flag(group, name, schema)
+
+
+def _add_option_flag(group: argparse._ArgumentGroup, name: str, schema: dict[str, Any]) -> None:
+    spelling = name.replace("_", "-")
+    kind = schema.get("type", "object")
+    dest = _PREFIX + name
+    add = functools.partial(
+        group.add_argument, f"--{spelling}", dest=dest, help=schema["description"].replace("`", "")
+    )
+    if kind == "boolean":
+        add(nargs="?", const=True, type=_json_value, metavar="BOOL")
+        group.add_argument(
+            f"--no-{spelling}", dest=dest, action="store_const", const=False, help=argparse.SUPPRESS
+        )
+    elif name == "served_model_name":
+        add(nargs="+", metavar="NAME")
+    elif kind == "object":
+        add(type=_json_value, metavar="JSON")
+    else:
+        choices = "|".join(map(str, schema.get("enum", [])))
+        add(type=str if kind == "string" else _json_value, metavar=choices or kind.upper())
 
 
 def command_line_layers(args: argparse.Namespace) -> list[Layer]:
+    """The engine options that a command line gives, weakest first."""
     if args.layers:
         return read_layers(args.layers)
     flags = [
@@ -59,13 +64,19 @@ def command_line_layers(args: argparse.Namespace) -> list[Layer]:
         for name, value in vars(args).items()
         if name.startswith(_PREFIX) and value is not None
     ]
-    return [read_sidecar(args.extra_engine_args), flags] if args.extra_engine_args else [flags]
+    if args.extra_engine_args:
+        return [read_sidecar(args.extra_engine_args), flags]
+    return [flags]
 
 
-def _json_value(text: str) -> Any:
-    """Text that is not JSON stays text, for validation to refuse by the option's name."""
+def _json_value(text: str) -> object:
+    """A flag's value, also when it is spelled `True` or `.5`.
+
+    Text that is not JSON stays text, for validation to refuse by the option's name.
+    """
     for spelling in (text, text.lower(), f"0{text}"):
         with contextlib.suppress(JsonError):
-            if (value := parse_json(spelling)) is not None:
+            value = parse_json(spelling)
+            if value is not None:
                 return value
     return text

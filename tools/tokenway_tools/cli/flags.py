@@ -1,33 +1,57 @@
 """The flags that several commands share, as data, so that `serve` can pass them on."""
 
 import argparse
+import contextlib
+import json
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tokenway.errors import ConfigError
+from tokenway import Client
+from tokenway.errors import ConfigError, quoted
 from tokenway.transport import ClientTls
+from tokenway_common.config.reading.strict_json import JsonError, parse_json
 from tokenway_common.service.logs import LEVELS
 from tokenway_common.service.tls import ServerTls
+from tokenway_router.access.tenants import Tenants
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", re.I | re.ASCII)
+Number = TypeVar("Number", int, float)
 
 
-def number(
-    kind: type[int] | type[float], low: float, high: float = math.inf
-) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if low <= (value := kind(text)) <= high:
+def number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[str], Number]:
+    """A flag's type that takes a number within these bounds."""
+    noun = "an integer" if kind is int else "a number"
+    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+
+    def parse(text: str) -> Number:
+        with contextlib.suppress(ValueError):
+            value = kind(text)
+            if low <= value <= high:
                 return value
-        except ValueError:
-            pass
-        noun = "an integer" if kind is int else "a number"
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise argparse.ArgumentTypeError(f"must be {noun} {bounds}, not {text!r}")
 
     return parse
+
+
+def origins(text: str) -> tuple[str, ...]:
+    """The type of `--allowed-origins`."""
+    try:
+        entries = parse_json(text)
+    except JsonError:
+        entries = None
+    if not isinstance(entries, list):
+        raise argparse.ArgumentTypeError("""must be a JSON list, as '["https://a.example"]' is""")
+    for entry in entries:
+        if not (isinstance(entry, str) and _ORIGIN.fullmatch(entry)):
+            raise argparse.ArgumentTypeError(
+                f"{quoted(entry)} is neither * nor SCHEME://HOST[:PORT], with no path or last slash"
+            )
+    return tuple(entry.lower() for entry in entries)
 
 
 PORT = number(int, 0, 65535)
@@ -38,9 +62,11 @@ SECONDS = number(float, 0, 1e7)
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag. Its default is None here, and its help names the one of the service."""
+
     name: str
     help: str
-    type: Callable[[str], Any] = str
+    type: Callable[[str], object] = str
     metavar: str | None = None
     choices: Sequence[str] | None = None
     setting: str | None = None
@@ -56,6 +82,14 @@ def _seconds(name: str, setting: str, help: str, least: float = 0) -> Flag:
 
 
 HOST = Flag("host", "address to listen on (127.0.0.1)", setting="host")
+API_KEYS = Flag("api-keys", "JSON file of tenants and their keys", Path, "FILE")
+ALLOWED_ORIGINS = Flag(
+    "allowed-origins",
+    "origins whose pages may call the HTTP API (none)",
+    origins,
+    "JSON_LIST",
+    setting="allowed_origins",
+)
 TLS = (
     Flag("tls-cert", "certificate of the listeners; read again when it changes", Path, "FILE"),
     Flag("tls-key", "its private key", Path, "FILE"),
@@ -68,7 +102,7 @@ PROCESS = (
 ROUTER = (
     Flag("grpc-port", "port of the gRPC API (50051)", PORT, "PORT", setting="grpc_port"),
     Flag("http-port", "port of the HTTP API and metrics (8000)", PORT, "PORT", setting="http_port"),
-    Flag("api-keys", "JSON file of tenants and their keys", Path, "FILE"),
+    ALLOWED_ORIGINS,
     Flag(
         "routing",
         "how a worker is chosen (first-token)",
@@ -93,14 +127,25 @@ ROUTER = (
         0.1,
     ),
 )
-WORKER = (
-    Flag("max-queued-requests", "most that wait (4 times max_num_seqs)", ZERO_OR_MORE, "N"),
-    Flag("max-queued-tokens", "most prompt tokens that wait (524288)", COUNT, "N"),
-    Flag("max-queue-time", "longest wait in the queue (60)", SECONDS, "SECONDS"),
-    _seconds(
-        "stall-timeout", "stall_seconds", "exit if the engine takes this long a step (120)", 1
+WORKER_QUEUE = (
+    Flag(
+        "max-queued-requests",
+        "most that wait (4 times max_num_seqs)",
+        ZERO_OR_MORE,
+        "N",
+        setting="requests",
     ),
+    Flag(
+        "max-queued-tokens", "most prompt tokens that wait (524288)", COUNT, "N", setting="tokens"
+    ),
+    _seconds("max-queue-time", "seconds", "longest wait in the queue (60)"),
 )
+STALL_TIMEOUT = _seconds(
+    "stall-timeout", "stall_seconds", "exit if the engine takes this long a step (120)", 1
+)
+WORKER = (*WORKER_QUEUE, STALL_TIMEOUT)
+ROUTER_PROCESS = (HOST, *ROUTER, *PROCESS, *TLS)
+"""What `serve` passes on to its router. The keys go with the rest of the plan instead."""
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, flags: Sequence[Flag]) -> None:
@@ -115,19 +160,38 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Sequence[Flag]
         )
 
 
-def given_values(args: argparse.Namespace, flags: Sequence[Flag]) -> dict[Flag, Any]:
-    return {flag: value for flag in flags if (value := getattr(args, flag.attribute)) is not None}
-
-
 def settings_from(args: argparse.Namespace, flags: Sequence[Flag]) -> dict[str, Any]:
-    return {flag.setting: v for flag, v in given_values(args, flags).items() if flag.setting}
+    """The flags that were given, as arguments for a service's settings."""
+    return {flag.setting: value for flag, value in _given(args, flags).items() if flag.setting}
 
 
 def pass_on(args: argparse.Namespace, flags: Sequence[Flag]) -> list[str]:
-    return [f"--{flag.name}={value}" for flag, value in given_values(args, flags).items()]
+    """The flags that were given, as a child's command line."""
+    arguments = []
+    for flag, value in _given(args, flags).items():
+        text = json.dumps(value) if isinstance(value, tuple) else value
+        arguments.append(f"--{flag.name}={text}")
+    return arguments
+
+
+def _given(args: argparse.Namespace, flags: Sequence[Flag]) -> dict[Flag, object]:
+    values = {flag: getattr(args, flag.attribute) for flag in flags}
+    return {flag: value for flag, value in values.items() if value is not None}
+
+
+def tenants(args: argparse.Namespace) -> Tenants | None:
+    """Reads the keys file, if one is named."""
+    path: Path | None = args.api_keys
+    if path is None:
+        return None
+    if path.suffix != ".json" and not os.path.exists(path):
+        # Other servers take the key itself here, so the value is not repeated.
+        raise ConfigError("--api-keys: no such file; it takes the path of a keys file, not a key")
+    return Tenants(path)
 
 
 def server_tls(args: argparse.Namespace) -> ServerTls | None:
+    """Reads the listeners' TLS files, if any are named."""
     if not (args.tls_cert or args.tls_key or args.tls_client_ca):
         return None
     if not (args.tls_cert and args.tls_key):
@@ -158,7 +222,13 @@ def client_tls(args: argparse.Namespace, prefix: str = "tls") -> ClientTls | Non
     return tls
 
 
+def client(args: argparse.Namespace) -> Client:
+    """A client of the router that `--target` names."""
+    return Client(args.target, api_key=api_key(args), tls=client_tls(args))
+
+
 def api_key(args: argparse.Namespace, *more_variables: str) -> str | None:
+    """The key from the flag, or else from the first variable that holds one."""
     candidates = (args.api_key, *map(os.environ.get, ("TOKENWAY_API_KEY", *more_variables)))
     key: str | None = next(filter(None, candidates), None)
     if key and not (key.isascii() and key.isprintable()):

@@ -2,23 +2,24 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from tokenway.errors import ConfigError
 from tokenway_common.config.deployment.draft import LoadedModel
-from tokenway_common.config.deployment.model_config import ModelConfig
-from tokenway_common.config.engine.sidecar import Layer, Setting, merge_layers, resolve_options
+from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
+from tokenway_common.config.engine.sidecar import Layer, ResolvedOptions, Setting, merge
 from tokenway_common.config.loading import SUFFIXES, LoadedDeployment
 from tokenway_common.config.reading.document import Node
 from tokenway_common.config.reading.suggestions import describe
-from tokenway_router.access.tenants import Tenants
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
-from tokenway_tools.supervisor.plan import ModelPlan
+from tokenway_tools.supervisor.plan import FleetPlan, ModelPlan
 from tokenway_worker.engines.registry import check_native_options
+
+Validate = Callable[[Sequence[Layer]], ResolvedOptions]
 
 
 def names_a_deployment(source: str) -> bool:
@@ -29,30 +30,35 @@ def names_a_deployment(source: str) -> bool:
 
 
 def single_model(model: str) -> LoadedDeployment:
+    """The deployment of one model, with nothing but its name given."""
     try:
-        return LoadedDeployment(
-            [LoadedModel(ModelConfig(model=model), [], Node(model, Path(model)))]
-        )
+        config = ModelConfig(model=model)
     except ValidationError as error:
         raise ConfigError(f"the model's name {describe(error.errors()[0])}") from None
+    return LoadedDeployment([LoadedModel(config, [], Node(model, Path(model)))])
 
 
-def plan_models(loaded: LoadedDeployment, args: argparse.Namespace) -> list[ModelPlan]:
+def plan_fleet(loaded: LoadedDeployment, args: argparse.Namespace) -> FleetPlan:
+    """Also reads the files that flags and options name, so that nothing starts only to fail."""
+    models = plan_models(loaded, args, check_native_options)
+    flags.server_tls(args)
+    http_options = listener(loaded.http_options, args)
+    return FleetPlan(models, flags.tenants(args), http_options, loaded.notices)
+
+
+def plan_models(
+    loaded: LoadedDeployment, args: argparse.Namespace, validate: Validate
+) -> list[ModelPlan]:
     """Validates native options. Another engine's can only be checked in its own environment."""
-    above, plans, problems = command_line_layers(args), [], list[str]()
-    overrides = {name: getattr(args, name, None) for name in ("engine", "python", "replicas")}
-    overrides = {name: value for name, value in overrides.items() if value is not None}
-    if "replicas" in overrides:
-        overrides["autoscaling"] = None
+    flag_layers = command_line_layers(args)
+    overrides = _model_flags(args)
+    plans = []
+    problems: list[str] = []
     for model in loaded.models:
+        config = model.config.model_copy(update=overrides)
+        layers = [model.layer, _name_layer(model), *flag_layers]
         try:
-            plans.append(
-                _plan(
-                    model.config.model_copy(update=overrides),
-                    [model.layer, *above],
-                    model.node.origin,
-                )
-            )
+            plans.append(_plan(config, layers, validate))
         except ConfigError as error:
             problems += error.problems
     if len({plan.name for plan in plans}) < len(plans):
@@ -62,23 +68,33 @@ def plan_models(loaded: LoadedDeployment, args: argparse.Namespace) -> list[Mode
     return plans
 
 
-def check_before_start(plans: Sequence[ModelPlan], args: argparse.Namespace) -> None:
-    """The files that flags and options name, so that no process starts only to fail."""
-    flags.server_tls(args)
-    if args.api_keys:
-        Tenants(args.api_keys)
-    for plan in plans:
-        if plan.config.engine == "native":
-            check_native_options(plan.layers)
+def listener(in_file: HttpOptions, args: argparse.Namespace) -> HttpOptions:
+    """A file's `http_options` under the flags."""
+    port = in_file.port if args.http_port is None else args.http_port
+    return HttpOptions(host=args.host or in_file.host, port=port)
 
 
-def _plan(config: ModelConfig, layers: list[Layer], place: str) -> ModelPlan:
-    if config.name:
-        own = config.engine_args.get("served_model_name") or []
-        names = dict.fromkeys([config.name, *(own if isinstance(own, list) else [str(own)])])
-        layers.insert(1, [Setting("served_model_name", list(names), place)])
-    if config.engine == "native":
-        resolve_options(layers)
-    values, _ = merge_layers(layers, [])
-    named = config.model_copy(update={"engine_args": values, "name": None})
-    return ModelPlan(named.model_copy(update={"name": named.served_name}), layers)
+def _model_flags(args: argparse.Namespace) -> dict[str, object]:
+    """The fields of every model that flags replace. Not each command has all of these flags."""
+    values = {name: getattr(args, name, None) for name in ("engine", "python", "replicas")}
+    overrides = {name: value for name, value in values.items() if value is not None}
+    if "replicas" in overrides:
+        overrides["autoscaling"] = None
+    return overrides
+
+
+def _name_layer(model: LoadedModel) -> Layer:
+    """Puts the model's `name` before the names that its own options give."""
+    if not model.config.name:
+        return []
+    aliases = model.config.engine_args.get("served_model_name") or []
+    if not isinstance(aliases, list):
+        aliases = [str(aliases)]
+    names = [model.config.name, *(alias for alias in aliases if alias != model.config.name)]
+    return [Setting("served_model_name", names, model.node.origin)]
+
+
+def _plan(config: ModelConfig, layers: list[Layer], validate: Validate) -> ModelPlan:
+    native = validate(layers) if config.engine == "native" else None
+    merged = config.model_copy(update={"engine_args": merge(layers).values, "name": None})
+    return ModelPlan(merged.model_copy(update={"name": merged.served_name}), layers, native)

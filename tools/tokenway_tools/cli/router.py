@@ -1,70 +1,69 @@
-"""`tokenway router`"""
+"""`tokenway router` runs one router, from its own files or under a supervisor."""
 
 import argparse
 import asyncio
 import gc
-import json
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
 import uvloop
 
-from tokenway.v1 import fleet_pb2
-from tokenway_common.config.loading import LoadedDeployment, load_deployment
 from tokenway_common.service.lifecycle import termination_event
 from tokenway_common.service.logs import configure_logging
-from tokenway_router.access.tenants import Tenants
 from tokenway_router.app import RouterServer
 from tokenway_router.pool.discovery import dns_name
 from tokenway_router.settings import RouterSettings
 from tokenway_tools.cli import flags
-from tokenway_tools.cli.lifeline import die_with_supervisor
+from tokenway_tools.cli.hangup import on_hangup
 from tokenway_tools.cli.open_files import raise_open_file_limit
-from tokenway_tools.supervisor.messages import RouterReport
+from tokenway_tools.cli.router_from_files import RouterFromFiles
+from tokenway_tools.cli.router_under_supervisor import RouterUnderSupervisor
+
+
+class Configuration(Protocol):
+    """Where the settings come from that can change while a router runs."""
+
+    async def complete(self, settings: RouterSettings) -> RouterSettings:
+        """The settings to start with, given those that flags decide."""
+
+    def attach(self, server: RouterServer) -> None:
+        """Names the router that later changes apply to."""
+
+    def reload(self) -> asyncio.Future[Sequence[str]]:
+        """Begins a reload. Its result is what changed, or a `ConfigError`."""
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.supervised:
-        die_with_supervisor()
     configure_logging("router", args.log_level or "info")
-    loaded = load_deployment(args.config) if args.config else LoadedDeployment()
     for entry in args.worker:
         dns_name(entry)  # Refuses a malformed one.
-    in_file = {"host": loaded.http_options.host, "http_port": loaded.http_options.port}
-    chosen: dict[str, Any] = {name: value for name, value in in_file.items() if value is not None}
-    chosen |= flags.settings_from(args, (flags.HOST, *flags.ROUTER, *flags.PROCESS))
     settings = RouterSettings(
         workers=args.worker or ["127.0.0.1:50061"],
-        models=[model.config for model in loaded.models],
         tls=flags.server_tls(args),
         worker_tls=flags.client_tls(args, "worker_tls"),
-        tenants=Tenants(args.api_keys) if args.api_keys else None,
-        **chosen,
+        **flags.settings_from(args, flags.ROUTER_PROCESS),
     )
     # Each request is one text, so a pool of threads inside the tokenizer would only spin.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     raise_open_file_limit()
-    uvloop.run(_serve(settings, args.supervised))
+    uvloop.run(_serve(settings, args))
 
 
-async def _serve(settings: RouterSettings, supervised: bool) -> None:
+async def _serve(settings: RouterSettings, args: argparse.Namespace) -> None:
     stop = termination_event()
-    async with RouterServer(settings) as server:
+    configuration: Configuration
+    configuration = RouterUnderSupervisor() if args.supervised else RouterFromFiles(args)
+    settings = await configuration.complete(settings)
+    async with RouterServer(settings, reload=configuration.reload) as server:
+        configuration.attach(server)
+        on_hangup(lambda: configuration.reload().add_done_callback(_already_logged))
         gc.freeze()  # Later collections need not walk all that was imported.
-        reporter = asyncio.create_task(_report(server)) if supervised else None
         await stop.wait()
         await server.drain()
-        if reporter:
-            reporter.cancel()
 
 
-async def _report(server: RouterServer) -> None:
-    last = None
-    while True:
-        workers = server.router.pool.describe()
-        ready = [w.address for w in workers if w.state == fleet_pb2.WORKER_STATE_READY]
-        ongoing = dict(server.router.catalog.ongoing)
-        report = RouterReport(server.grpc_address, server.http_address, ready, ongoing)
-        if report != last:
-            print(json.dumps(vars(last := report)), flush=True)
-        await asyncio.sleep(0.1)
+def _already_logged(reload: asyncio.Future[Sequence[str]]) -> None:
+    """Keeps asyncio from reporting a refusal that nobody waits for as a forgotten exception."""
+    if not reload.cancelled():
+        reload.exception()

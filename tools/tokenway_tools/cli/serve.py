@@ -1,81 +1,85 @@
-"""`tokenway serve`"""
+"""`tokenway serve` runs a router and its workers on this machine."""
 
 import argparse
 import asyncio
+import contextlib
+import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable
 
 import structlog
 
 from tokenway import AsyncClient
-from tokenway.errors import ConfigError
+from tokenway.errors import ConfigError, printable
 from tokenway_common.config.loading import LoadedDeployment, Source, load_deployment
 from tokenway_common.service.lifecycle import first_of, termination_event
 from tokenway_common.service.logs import configure_logging
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.chat import print_answer
-from tokenway_tools.cli.planning import (
-    check_before_start,
-    names_a_deployment,
-    plan_models,
-    single_model,
-)
+from tokenway_tools.cli.hangup import on_hangup
+from tokenway_tools.cli.planning import names_a_deployment, plan_fleet, single_model
 from tokenway_tools.supervisor.messages import RouterReport
-from tokenway_tools.supervisor.plan import ModelPlan
+from tokenway_tools.supervisor.plan import FleetPlan
 from tokenway_tools.supervisor.supervisor import Supervisor
 
 log = structlog.get_logger()
+
+_DRAIN_SECONDS = 30
 
 
 def run(args: argparse.Namespace) -> None:
     if names_a_deployment(args.source):
         serve_deployment(args.source, args)
     else:
-        _serve(single_model(args.source), args)
+        _serve(lambda: single_model(args.source), args)
 
 
 def serve_deployment(source: Source, args: argparse.Namespace) -> None:
-    _serve(load_deployment(source), args)
+    _serve(lambda: load_deployment(source), args)
 
 
-def _serve(loaded: LoadedDeployment, args: argparse.Namespace) -> None:
-    plans = plan_models(loaded, args)
-    check_before_start(plans, args)
+def _serve(load: Callable[[], LoadedDeployment], args: argparse.Namespace) -> None:
+    def read_plan() -> FleetPlan:
+        return plan_fleet(load(), args)
+
+    plan = read_plan()
     if args.prompt is not None and (args.api_keys or args.tls_cert):
         raise ConfigError("--prompt cannot be combined with --api-keys or TLS")
     configure_logging("serve", args.log_level or "info")
-    for notice in loaded.notices:
-        log.info("field has no effect", field=notice)
-    args.host = args.host or loaded.http_options.host
-    if args.http_port is None:
-        args.http_port = loaded.http_options.port
-    if args.prompt is not None:  # Nobody else needs to find it, and the usual ports may be taken.
-        args.grpc_port, args.http_port = args.grpc_port or 0, args.http_port or 0
     supervisor = Supervisor(
-        plans,
-        flags.pass_on(args, (flags.HOST, *flags.ROUTER, *flags.PROCESS, *flags.TLS)),
-        flags.pass_on(args, (*flags.WORKER, *flags.PROCESS)),
-        drain_seconds=30 if args.drain_timeout is None else args.drain_timeout,
+        plan,
+        read_plan,
+        router_flags=_router_flags(plan, args),
+        worker_flags=flags.pass_on(args, (*flags.WORKER, *flags.PROCESS)),
+        drain_seconds=_DRAIN_SECONDS if args.drain_timeout is None else args.drain_timeout,
     )
-    asyncio.run(_supervise(supervisor, plans, args))
+    names = [model.name for model in plan.models]
+    asyncio.run(_supervise(supervisor, names, args))
 
 
-async def _supervise(
-    supervisor: Supervisor, plans: Sequence[ModelPlan], args: argparse.Namespace
-) -> None:
+def _router_flags(plan: FleetPlan, args: argparse.Namespace) -> list[str]:
+    chosen = argparse.Namespace(**vars(args))
+    chosen.host = plan.http_options.host
+    chosen.http_port = plan.http_options.port
+    if args.prompt is not None:  # Nobody else needs to find it, and the usual ports may be taken.
+        chosen.grpc_port = chosen.grpc_port or 0
+        chosen.http_port = chosen.http_port or 0
+    return flags.pass_on(chosen, flags.ROUTER_PROCESS)
+
+
+async def _supervise(supervisor: Supervisor, models: list[str], args: argparse.Namespace) -> None:
     async def serve() -> None:
         await supervisor.wait_until_ready()
         report = supervisor.report
-        log.info(
-            "serving", models=[plan.name for plan in plans], grpc=report.grpc, http=report.http
-        )
-        if args.prompt is not None:
-            await first_of(supervisor.keep_running(), _answer(report, plans[0].name, args.prompt))
-        else:
-            print(_welcome(report, plans, args), flush=True)
+        log.info("serving", models=models, grpc=report.grpc, http=report.http)
+        if args.prompt is None:
+            _print_in_background(_welcome(report, models, args))
             await supervisor.keep_running()
+        else:
+            await first_of(supervisor.keep_running(), _answer(report, models[0], args.prompt))
 
     async def kill_at_second_signal() -> None:
         stop.clear()
@@ -83,10 +87,11 @@ async def _supervise(
         supervisor.kill()
 
     stop = termination_event()
+    on_hangup(supervisor.ask_for_reload)
     async with supervisor:
         await first_of(serve(), stop.wait())
-        impatience = asyncio.create_task(kill_at_second_signal())
-    impatience.cancel()
+        killer = asyncio.create_task(kill_at_second_signal())
+    killer.cancel()
 
 
 async def _answer(report: RouterReport, model: str, prompt: str) -> None:
@@ -94,25 +99,41 @@ async def _answer(report: RouterReport, model: str, prompt: str) -> None:
         await print_answer(client, [{"role": "user", "content": prompt}], {"model": model})
 
 
-def _dialable(address: str) -> str:
-    return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+def _print_in_background(text: str) -> None:
+    """Standard output may be closed or full, which must not stop the supervision."""
+
+    def write() -> None:
+        if sys.__stdout__:
+            with contextlib.suppress(OSError):
+                os.write(sys.__stdout__.fileno(), printable(text).encode())
+
+    threading.Thread(target=write, name="welcome", daemon=True).start()
 
 
-def _welcome(report: RouterReport, plans: Sequence[ModelPlan], args: argparse.Namespace) -> str:
-    program = (
-        [sys.argv[0]]
-        if sys.argv[0].endswith("tokenway")
-        else [sys.executable, "-m", "tokenway_tools"]
-    )
-    if shutil.which("tokenway") == program[0]:
-        program = ["tokenway"]
-    command = [*program, "chat", "What is the capital of France?"]
-    if (target := _dialable(report.grpc)) != "127.0.0.1:50051":
+def _welcome(report: RouterReport, models: list[str], args: argparse.Namespace) -> str:
+    target = _dialable(report.grpc)
+    command = [*_this_program(), "chat", "What is the capital of France?"]
+    if target != "127.0.0.1:50051":
         command += ["--target", target]
-    if len(plans) > 1:
-        command += ["--model", plans[0].name]
-    base_url = f"{'https' if args.tls_cert else 'http'}://{_dialable(report.http)}/v1"
+    if len(models) > 1:
+        command += ["--model", models[0]]
+    scheme = "https" if args.tls_cert else "http"
     return (
-        f"Tokenway is ready: gRPC at {target}, OpenAI API at {base_url}\n"
-        f"Try, in another terminal:\n\n    {shlex.join(command)}\n"
+        f"Tokenway is ready: gRPC at {target}, "
+        f"OpenAI API at {scheme}://{_dialable(report.http)}/v1\n"
+        f"Try, in another terminal:\n\n    {shlex.join(command)}\n\n"
     )
+
+
+def _this_program() -> list[str]:
+    """How the user would run `tokenway` again."""
+    if not sys.argv[0].endswith("tokenway"):
+        return [sys.executable, "-m", "tokenway_tools"]
+    if shutil.which("tokenway") == sys.argv[0]:
+        return ["tokenway"]
+    return [sys.argv[0]]
+
+
+def _dialable(address: str) -> str:
+    """The address at which this machine reaches a listener that may be bound to all of them."""
+    return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")

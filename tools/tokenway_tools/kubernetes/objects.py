@@ -2,12 +2,16 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Manifest = dict[str, Any]
 
-GRPC_PORT, HTTP_PORT, WORKER_PORT, METRICS_PORT = 50051, 8000, 50061, 9090
+GRPC_PORT = 50051
+HTTP_PORT = 8000
+WORKER_PORT = 50061
+METRICS_PORT = 9090
 DRAIN_SECONDS = 30
 ENDPOINT_SECONDS = 5
 """How long a deleted router goes on serving, until no node routes to it."""
@@ -18,12 +22,17 @@ CONFIG_FOLDER = "/etc/tokenway"
 
 @dataclass(frozen=True)
 class Target:
+    """Where and how the objects are to run, as the flags of `render` say."""
+
     name: str
     namespace: str
     image: str
     router_image: str
     routers: int
+    router_flags: Sequence[str]
     istio: bool
+    surge: bool
+    """Whether the cluster has room for a new worker beside the old ones."""
     prometheus: str
 
     @property
@@ -38,11 +47,14 @@ class Target:
         return f"{self.name}-{label}"
 
     def labels(self, component: str | None = None, app: str | None = None) -> dict[str, str]:
-        labels = {"instance": self.name, "component": component}
-        common = {f"app.kubernetes.io/{key}": value for key, value in labels.items() if value}
-        return {"app.kubernetes.io/name": "tokenway"} | common | ({"app": app} if app else {})
+        labels = {"app.kubernetes.io/name": "tokenway", "app.kubernetes.io/instance": self.name}
+        if component:
+            labels["app.kubernetes.io/component"] = component
+        if app:
+            labels["app"] = app
+        return labels
 
-    def manifest(self, api_version: str, kind: str, name: str, **body: Any) -> Manifest:
+    def manifest(self, api_version: str, kind: str, name: str, **body: object) -> Manifest:
         metadata = {"name": name, "namespace": self.namespace, "labels": self.labels()}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
@@ -52,5 +64,5 @@ def digest(text: str) -> str:
 
 
 def literal(text: str) -> str:
-    """Kubernetes would expand `$(NAME)` in arguments and variables."""
+    """Escapes an argument or a variable, in which Kubernetes would expand `$(NAME)`."""
     return text.replace("$", "$$")

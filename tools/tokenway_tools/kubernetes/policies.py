@@ -13,8 +13,11 @@ _ISTIO_METRICS_PORT = 15020
 
 
 def network_policy(target: Target) -> Manifest:
+    """Lets only routers reach the workers, and anyone their metrics."""
     routers = {"podSelector": {"matchLabels": target.labels("router")}}
-    scraped = [objects.METRICS_PORT, *([_ISTIO_METRICS_PORT] if target.istio else [])]
+    scraped = [objects.METRICS_PORT]
+    if target.istio:
+        scraped.append(_ISTIO_METRICS_PORT)
     spec = {
         "podSelector": {"matchLabels": target.labels("worker")},
         "policyTypes": ["Ingress"],
@@ -29,7 +32,9 @@ def network_policy(target: Target) -> Manifest:
 
 
 def scaled_object(target: Target, plan: ModelPlan) -> Manifest:
-    name, scaling = target.worker_name(plan.name), plan.config.scaling
+    """Has KEDA scale a model by the requests that the routers hold for it."""
+    name = target.worker_name(plan.name)
+    scaling = plan.config.scaling
     # A JSON string is a valid PromQL string.
     model = json.dumps(plan.name, ensure_ascii=False)
     ongoing = f'tokenway_requests_ongoing{{namespace="{target.namespace}",model={model}}}'
@@ -57,7 +62,9 @@ def scaled_object(target: Target, plan: ModelPlan) -> Manifest:
 
 
 def istio_objects(target: Target, plans: Sequence[ModelPlan]) -> list[Manifest]:
-    networking, router = "networking.istio.io/v1", target.router_name
+    """Strict mutual TLS everywhere, and retries and load balancing in front of the routers."""
+    networking = "networking.istio.io/v1"
+    router = target.router_name
     mutual = {"tls": {"mode": "ISTIO_MUTUAL"}}
     causes = "connect-failure,refused-stream,unavailable,cancelled,503"
     routes = [

@@ -1,186 +1,141 @@
-"""Deployments, and the objects that go with each."""
+"""What routers and workers have in common: a Deployment, and the objects that go with it."""
 
 import json
-from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tokenway.errors import ConfigError
-from tokenway_common.config.engine.sidecar import option_name
 from tokenway_tools.kubernetes import objects
-from tokenway_tools.kubernetes.objects import Manifest, Target, literal
-from tokenway_tools.supervisor.plan import ModelPlan, router_config
+from tokenway_tools.kubernetes.objects import Manifest, Target
 
-# From Ray's names to the values of the label that NVIDIA's GPU feature discovery sets.
-_GPU_PRODUCTS = {
-    "T4": ["Tesla-T4"],
-    "A10": ["NVIDIA-A10", "NVIDIA-A10G"],
-    **{name: [f"NVIDIA-{name}"] for name in ("A10G", "L4", "L40S", "H200", "B200")},
-    "A100-40G": ["NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"],
-    "A100-80G": ["NVIDIA-A100-SXM4-80GB", "NVIDIA-A100-80GB-PCIe"],
-    "H100": ["NVIDIA-H100-80GB-HBM3", "NVIDIA-H100-PCIe", "NVIDIA-H100-NVL"],
-}
-_GPU_PRODUCTS["A100"] = _GPU_PRODUCTS["A100-40G"] + _GPU_PRODUCTS["A100-80G"]
-TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_MOUNTS = {"config": objects.CONFIG_FOLDER, "cache": "/cache", "shm": "/dev/shm"}
+_READY_SECONDS = 10
+"""How long a new pod is ready before an old one goes, so that every router has found it."""
 
 
-def router_objects(target: Target, plans: Sequence[ModelPlan]) -> list[Manifest]:
-    name, ports = target.router_name, {"grpc": objects.GRPC_PORT, "http": objects.HTTP_PORT}
-    hosts = (f"{target.worker_name(plan.name)}.{target.namespace}.svc" for plan in plans)
-    container = {
-        "image": target.router_image,
-        "command": ["tokenway", "router"],
-        "args": [
-            f"--config={objects.CONFIG_FOLDER}/models.json",
-            f"--grpc-port={objects.GRPC_PORT}",
-            f"--http-port={objects.HTTP_PORT}",
-            "--max-connection-age=300",  # So that gRPC clients spread over new routers.
-            *(f"--worker={host}:{objects.WORKER_PORT}" for host in hosts),
-        ],
-        "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}},
-        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(objects.ENDPOINT_SECONDS)]}}},
-    }
-    files = {"models.json": router_config(plans)}
-    return _workload(target, name, "router", container, ports, files, {}, target.routers)
+class Port(NamedTuple):
+    name: str
+    number: int
+    protocol: str
 
 
-def worker_objects(target: Target, plan: ModelPlan) -> list[Manifest]:
-    config, name = plan.config, target.worker_name(plan.name)
-    if "hf_token" in map(option_name, config.engine_args):
-        raise ConfigError(
-            f"{plan.name}: hf_token would land in a ConfigMap; use the Secret instead"
-        )
-    resources: Manifest = {"requests": {"cpu": f"{round(1000 * (config.resources.cpus or 1))}m"}}
-    pod: Manifest = {}
-    if gpus := plan.gpus(
-        machine_has_some=plan.device == "cuda" or bool(config.resources.accelerator)
-    ):
-        resources["limits"] = {"nvidia.com/gpu": gpus}
-        pod["tolerations"] = [
-            {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+@dataclass(frozen=True)
+class Workload:
+    """Pods that run one container, with its files in a ConfigMap."""
+
+    target: Target
+    name: str
+    component: str
+    container: Manifest
+    grpc: Port
+    http: Port
+    files: dict[str, str]
+    replicas: int | None
+    """None leaves the count to an autoscaler."""
+    placement: Manifest = field(default_factory=dict)
+    is_headless: bool = False
+    surge: bool = True
+    """Whether a new pod starts before an old one stops."""
+
+    def manifests(self) -> list[Manifest]:
+        budget = {"maxUnavailable": 1, "selector": {"matchLabels": self._labels}}
+        return [
+            self.target.manifest("v1", "ConfigMap", self.name, data=self.files),
+            self.target.manifest("apps/v1", "Deployment", self.name, spec=self._deployment()),
+            self.target.manifest("v1", "Service", self.name, spec=self._service()),
+            self.target.manifest("policy/v1", "PodDisruptionBudget", self.name, spec=budget),
         ]
-        pod |= _node_affinity(config.resources.accelerator)
-    elif config.resources.cpus:
-        # A worker sizes its threads by the limit; without one it would take every core of the node.
-        resources["limits"] = dict(resources["requests"])
-    secret = {"name": f"{target.name}-huggingface", "key": "token", "optional": True}
-    container = {
-        "image": target.image,
-        "command": [config.python, "-m", "tokenway_tools", "worker"]
-        if config.python
-        else ["tokenway", "worker"],
-        "args": [
-            literal(config.model),
-            f"--engine={config.engine}",
-            f"--extra-engine-args={objects.CONFIG_FOLDER}/engine-args.json",
-            f"--port={objects.WORKER_PORT}",
-            f"--metrics-port={objects.METRICS_PORT}",
-        ],
-        "env": [
-            {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret}},
-            *(
-                {"name": k, "value": literal(v)}
-                for k, v in config.env.items()
-                if k not in TOKEN_VARIABLES
-            ),
-        ],
-        "resources": resources,
-    }
-    ports = {"grpc": objects.WORKER_PORT, "http-metrics": objects.METRICS_PORT}
-    files = {"engine-args.json": json.dumps(config.engine_args, indent=2)}
-    scaling = config.scaling
-    # An autoscaled Deployment that named a count would be reset to it by each `kubectl apply`.
-    is_fixed = scaling.min_replicas == scaling.max_replicas
-    return _workload(
-        target, name, "worker", container, ports, files, pod, scaling.initial if is_fixed else None
-    )
 
+    @property
+    def _labels(self) -> dict[str, str]:
+        return self.target.labels(self.component, self.name)
 
-def _node_affinity(accelerator: str | None) -> Manifest:
-    if not accelerator:
-        return {}
-    products = _GPU_PRODUCTS.get(accelerator.upper().replace("_", "-"), [accelerator])
-    term = {
-        "matchExpressions": [
-            {"key": "nvidia.com/gpu.product", "operator": "In", "values": products}
-        ]
-    }
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-    return {"affinity": {"nodeAffinity": required}}
-
-
-def _workload(
-    target: Target,
-    name: str,
-    component: str,
-    container: Manifest,
-    ports: dict[str, int],
-    files: dict[str, str],
-    pod: Manifest,
-    replicas: int | None,
-) -> list[Manifest]:
-    labels = target.labels(component, name)
-    annotations = {
-        "tokenway/config-digest": objects.digest(json.dumps(files)),  # A change restarts the pods.
-        "prometheus.io/scrape": "true",
-        "prometheus.io/port": str(ports.get("http") or ports["http-metrics"]),
-    }
-    pod_labels = dict(labels)
-    if target.istio:
-        pod_labels["sidecar.istio.io/inject"] = "true"
-        proxy = {
-            "holdApplicationUntilProxyStarts": True,
-            "terminationDrainDuration": f"{objects.PROXY_DRAIN_SECONDS}s",
+    def _deployment(self) -> Manifest:
+        if self.surge:
+            pace = {"maxSurge": 1, "maxUnavailable": 0}
+        else:
+            pace = {"maxSurge": 0, "maxUnavailable": 1}
+        spec = {
+            "selector": {"matchLabels": self._labels},
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": pace},
+            "minReadySeconds": _READY_SECONDS,
+            "template": {"metadata": self._pod_metadata(), "spec": self._pod()},
         }
-        annotations["proxy.istio.io/config"] = json.dumps(proxy)
-    template = {
-        "metadata": {"labels": pod_labels, "annotations": annotations},
-        "spec": _pod(name, {"name": component, **container}, ports) | pod,
-    }
-    count = {} if replicas is None else {"replicas": replicas}
-    service = {
-        **({"clusterIP": "None"} if component == "worker" else {}),
-        "selector": labels,
-        "ports": [
-            {"name": key, "port": port, "targetPort": key, "appProtocol": key.partition("-")[0]}
-            for key, port in ports.items()
-        ],
-    }
-    selector = {"selector": {"matchLabels": labels}}
-    return [
-        target.manifest("v1", "ConfigMap", name, data=files),
-        target.manifest(
-            "apps/v1", "Deployment", name, spec={**count, **selector, "template": template}
-        ),
-        target.manifest("v1", "Service", name, spec=service),
-        target.manifest(
-            "policy/v1", "PodDisruptionBudget", name, spec={"maxUnavailable": 1, **selector}
-        ),
-    ]
+        if self.replicas is None:
+            return spec
+        return {"replicas": self.replicas, **spec}
 
+    def _service(self) -> Manifest:
+        ports = [
+            {
+                "name": port.name,
+                "port": port.number,
+                "targetPort": port.name,
+                "appProtocol": port.protocol,
+            }
+            for port in (self.grpc, self.http)
+        ]
+        spec: Manifest = {"selector": self._labels, "ports": ports}
+        if self.is_headless:
+            spec["clusterIP"] = "None"
+        return spec
 
-def _pod(name: str, container: Manifest, ports: dict[str, int]) -> Manifest:
-    def probe(service: str, period: int, failures: int) -> Manifest:
-        timing = {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
-        return {"grpc": {"port": ports["grpc"], "service": service}, **timing}
+    def _pod_metadata(self) -> Manifest:
+        labels = self._labels
+        annotations = {
+            # A changed ConfigMap restarts nothing by itself, but a changed template does.
+            "tokenway/config-digest": objects.digest(json.dumps(self.files)),
+            "prometheus.io/scrape": "true",
+            "prometheus.io/port": str(self.http.number),
+        }
+        if self.target.istio:
+            labels["sidecar.istio.io/inject"] = "true"
+            proxy = {
+                "holdApplicationUntilProxyStarts": True,
+                "terminationDrainDuration": f"{objects.PROXY_DRAIN_SECONDS}s",
+            }
+            annotations["proxy.istio.io/config"] = json.dumps(proxy)
+        return {"labels": labels, "annotations": annotations}
 
-    mounts = {"config": objects.CONFIG_FOLDER, "cache": "/cache", "shm": "/dev/shm"}
-    container |= {
-        "args": [*container["args"], "--host=0.0.0.0", f"--drain-timeout={objects.DRAIN_SECONDS}"],
-        "ports": [{"name": key, "containerPort": port} for key, port in ports.items()],
-        "startupProbe": probe("readiness", 2, 1800),  # An hour, for a large download.
-        "readinessProbe": probe("readiness", 2, 2),
-        "livenessProbe": probe("liveness", 10, 3),
-        "volumeMounts": [{"name": key, "mountPath": path} for key, path in mounts.items()],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-    return {
-        "terminationGracePeriodSeconds": objects.GRACE_SECONDS,
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [container],
-        "volumes": [
-            {"name": "config", "configMap": {"name": name}},
-            {"name": "cache", "emptyDir": {}},
-            {"name": "shm", "emptyDir": {"medium": "Memory"}},
-        ],
-    }
+    def _pod(self) -> Manifest:
+        return {
+            "terminationGracePeriodSeconds": objects.GRACE_SECONDS,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+            "containers": [self._whole_container()],
+            "volumes": [
+                {"name": "config", "configMap": {"name": self.name}},
+                {"name": "cache", "emptyDir": {}},
+                {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            ],
+            **self.placement,
+        }
+
+    def _whole_container(self) -> Manifest:
+        common_args = ["--host=0.0.0.0", f"--drain-timeout={objects.DRAIN_SECONDS}"]
+        ports = (self.grpc, self.http)
+        return {
+            "name": self.component,
+            **self.container,
+            "args": [*self.container["args"], *common_args],
+            "ports": [{"name": port.name, "containerPort": port.number} for port in ports],
+            # An hour, for a large download.
+            "startupProbe": self._probe("readiness", period=2, failures=1800),
+            "readinessProbe": self._probe("readiness", period=2, failures=2),
+            "livenessProbe": self._probe("liveness", period=10, failures=3),
+            # So that `kubectl describe` shows why a new pod could not load.
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [{"name": name, "mountPath": path} for name, path in _MOUNTS.items()],
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        }
+
+    def _probe(self, service: str, period: int, failures: int) -> Manifest:
+        return {
+            "grpc": {"port": self.grpc.number, "service": service},
+            "periodSeconds": period,
+            "timeoutSeconds": 5,
+            "failureThreshold": failures,
+        }

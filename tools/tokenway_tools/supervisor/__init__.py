@@ -1,1 +1,1 @@
-"""Running a router and its workers as processes on one machine."""
+"""Running a router and its workers on one machine, and replacing them as they serve."""

@@ -10,9 +10,12 @@ from typing import Self
 
 from tokenway.errors import ConfigError, printable
 
+FAILURE_FILE_VARIABLE = "TOKENWAY_FAILURE_FILE"
+"""Names the file in which a child leaves the error that ends it."""
+
 
 class Child:
-    """It leads its own process group, so that Ctrl-C reaches only the supervisor."""
+    """A router or a worker. It leads its own session, so Ctrl-C reaches only the supervisor."""
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
@@ -44,23 +47,26 @@ class Child:
 
     @property
     def status(self) -> int | None:
+        """Its exit status, or None while it runs."""
         return self.process.returncode
 
-    def terminate(self) -> None:
-        if self.status is None:
-            with contextlib.suppress(ProcessLookupError):
-                self.process.terminate()
+    def write(self, message: bytes) -> None:
+        """Queues bytes for its standard input, if it still has one."""
+        if self.process.stdin and not self.process.stdin.is_closing():
+            self.process.stdin.write(message)
 
     def kill(self) -> None:
-        """Also ends whatever the process has started, even after its own death."""
+        """Ends the process and whatever it has started, even after its own death."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
-    async def stop(self, patience: float) -> None:
-        self.terminate()
+    async def stop(self, timeout: float) -> None:
+        """Sends SIGTERM, and SIGKILL after `timeout` seconds."""
+        with contextlib.suppress(ProcessLookupError):
+            self.process.terminate()
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.process.wait(), patience)
+                await asyncio.wait_for(self.process.wait(), timeout)
         finally:
             self.kill()
         await self.process.wait()

@@ -2,79 +2,101 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from tokenway.errors import ConfigError
+from tokenway_common.service import machine
 from tokenway_tools.supervisor.plan import ModelPlan
 
 
 @dataclass(frozen=True)
 class Share:
+    """What one replica gets."""
+
     gpus: list[str]
     cores: list[int]
     threads: int
-    is_reserved: bool
-    """Whether the cores were asked for, rather than being an even part of what is there."""
+    reserved_cores: int
+    """How many cores were asked for. Without any, `cores` is an even part of what is there."""
 
 
+@dataclass(frozen=True)
 class Hardware:
-    def __init__(
-        self, plans: Sequence[ModelPlan], gpus: list[str], cores: list[int], usable_cores: int
-    ) -> None:
-        """`usable_cores` is below the number of `cores` under a container's quota."""
-        self.has_gpus = bool(gpus)
-        self._all_gpus, self._free_gpus = gpus, list(gpus)
-        self._cores, self._usable = cores, usable_cores
-        self._users: Counter[int] = Counter()
-        self._reserved = 0
-        asked = [(math.ceil(p.config.resources.cpus or 0), p.config.scaling) for p in plans]
-        spare = usable_cores - sum(cpus * scaling.initial for cpus, scaling in asked)
-        sharers = sum(scaling.max_replicas for cpus, scaling in asked if not cpus)
-        self._even_share = max(1, spare // max(1, sharers))
+    """A machine. It keeps no account: whoever asks for a share says which ones are taken."""
 
-    def take(self, plan: ModelPlan) -> Share:
-        """Raises if the replica cannot be placed."""
-        gpus, asked = plan.gpus(self.has_gpus), math.ceil(plan.config.resources.cpus or 0)
-        if gpus and not self.has_gpus:
-            raise ConfigError(
-                f"{plan.name} asks for {gpus} GPU(s) a replica, and this machine has none; "
-                "--device cpu runs it on the CPU"
-            )
-        if gpus > len(self._free_gpus):
-            raise ConfigError(
-                f"another replica of {plan.name} needs {gpus} GPU(s), and "
-                f"{len(self._free_gpus)} of {len(self._all_gpus)} are free"
-            )
-        if asked > self._usable - self._reserved:
+    gpus: Sequence[str]
+    cores: Sequence[int]
+    usable_cores: int
+    """Fewer than there are `cores`, under a container's quota."""
+
+    @classmethod
+    def of_this_machine(cls) -> Self:
+        return cls(machine.visible_gpus(), machine.allowed_cores(), machine.core_count())
+
+    def share_for(
+        self,
+        plan: ModelPlan,
+        plans: Sequence[ModelPlan],
+        taken: Collection[Share],
+        replaced: Collection[Share] = (),
+    ) -> Share:
+        """A share for one more replica of `plan`, which is among `plans`, or a `ConfigError`.
+
+        The `replaced` shares belong to workers that are on their way out. Their cores can be
+        shared until then, but not their GPUs.
+        """
+        gpus = self._gpus_for(plan, [*taken, *replaced])
+        asked = _cores_asked(plan)
+        unreserved = self.usable_cores - sum(share.reserved_cores for share in taken)
+        if asked > unreserved:
             raise ConfigError(
                 f"another replica of {plan.name} needs {asked} core(s), and "
-                f"{self._usable - self._reserved} of {self._usable} are free"
+                f"{unreserved} of {self.usable_cores} are free"
             )
-        threads = asked or self._even_share
-        width = threads * len(self._cores) // self._usable
-        cores = sorted(sorted(self._cores, key=lambda core: self._users[core])[:width])
-        self._users.update(cores)
-        self._reserved += asked
-        taken, self._free_gpus = self._free_gpus[:gpus], self._free_gpus[gpus:]
-        return Share(taken, cores, threads, is_reserved=asked > 0)
+        threads = asked or self._even_share(plans)
+        users = Counter(core for share in taken for core in share.cores)
+        least_used = sorted(self.cores, key=lambda core: users[core])
+        core_count = threads * len(self.cores) // self.usable_cores
+        return Share(gpus, sorted(least_used[:core_count]), threads, asked)
 
-    def give_back(self, share: Share) -> None:
-        self._free_gpus += share.gpus
-        self._users.subtract(share.cores)
-        self._reserved -= share.threads if share.is_reserved else 0
+    def check(self, plans: Sequence[ModelPlan]) -> None:
+        """Refuses plans whose initial replicas do not fit together, or one that never could."""
+        self.place(plans, [plan.config.scaling.initial for plan in plans])
+        for plan in plans:
+            self.place([plan], [1])
 
-    def shortfall(self, counts: Sequence[tuple[ModelPlan, int]]) -> str | None:
-        """Why this many replicas of each model cannot all be placed, if they cannot."""
-        shares = []
-        try:
-            for plan, count in counts:
-                for _ in range(count):
-                    shares.append(self.take(plan))
-        except ConfigError as error:
-            return str(error)
-        finally:
-            for share in shares:
-                self.give_back(share)
-            self._free_gpus.sort(key=self._all_gpus.index)
-        return None
+    def place(self, plans: Sequence[ModelPlan], counts: Sequence[int]) -> list[Share]:
+        """Shares for so many replicas of each plan on the empty machine, or a `ConfigError`."""
+        shares: list[Share] = []
+        for plan, count in zip(plans, counts, strict=True):
+            for _ in range(count):
+                shares.append(self.share_for(plan, plans, shares))
+        return shares
+
+    def _gpus_for(self, plan: ModelPlan, taken: Collection[Share]) -> list[str]:
+        count = plan.gpus(machine_has_some=bool(self.gpus))
+        if count and not self.gpus:
+            raise ConfigError(
+                f"{plan.name} asks for {count} GPU(s) a replica, and this machine has none; "
+                "--device cpu runs it on the CPU"
+            )
+        in_use = {gpu for share in taken for gpu in share.gpus}
+        free = [gpu for gpu in self.gpus if gpu not in in_use]
+        if count > len(free):
+            raise ConfigError(
+                f"another replica of {plan.name} needs {count} GPU(s), and "
+                f"{len(free)} of {len(self.gpus)} are free"
+            )
+        return free[:count]
+
+    def _even_share(self, plans: Sequence[ModelPlan]) -> int:
+        """The cores of a replica that has not asked for any."""
+        reserved = sum(_cores_asked(plan) * plan.config.scaling.initial for plan in plans)
+        sharers = sum(plan.config.scaling.max_replicas for plan in plans if not _cores_asked(plan))
+        return max(1, (self.usable_cores - reserved) // max(1, sharers))
+
+
+def _cores_asked(plan: ModelPlan) -> int:
+    return math.ceil(plan.config.resources.cpus or 0)

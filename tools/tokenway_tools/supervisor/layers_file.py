@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenway_common.config.engine.sidecar import Layer, Setting
 
 
-def write_layers(layers: list[Layer], path: Path) -> str:
-    """Returns the child's flag."""
-    path.write_text(json.dumps([[dataclasses.asdict(each) for each in layer] for layer in layers]))
+def write_layers(layers: Sequence[Layer], path: Path) -> str:
+    """Writes the file, and returns the flag that names it to the child."""
+    content = [[dataclasses.asdict(setting) for setting in layer] for layer in layers]
+    path.write_text(json.dumps(content))
     return f"--layers={path}"
 
 

@@ -1,13 +1,14 @@
-"""A model that is ready to be started."""
+"""What is to run: the configuration once it is read, merged with the flags, and validated."""
 
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tokenway_common.config.deployment.model_config import ModelConfig
-from tokenway_common.config.engine.sidecar import Layer
+from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
+from tokenway_common.config.engine.sidecar import Layer, ResolvedOptions
 from tokenway_common.config.loading import FORMAT_VERSION
+from tokenway_router.access.tenants import Tenants
 
 _ROUTER_FIELDS = {
     "prompt_format",
@@ -16,13 +17,20 @@ _ROUTER_FIELDS = {
     "max_ongoing_requests",
     "max_queued_requests",
 }
+_WORKER_FIELDS = {"model", "engine", "engine_args", "python", "env", "resources"}
+_PARALLEL_SIZES = (("tensor_parallel_size", "tp_size"), ("pipeline_parallel_size", "pp_size"))
 
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """A model that is ready to be started."""
+
     config: ModelConfig
     """With the flags applied, `name` set, and `engine_args` merged."""
-    layers: list[Layer]
+    layers: Sequence[Layer] = ()
+    """The input of its workers. Each validates it in its own environment, where its engine is."""
+    native: ResolvedOptions | None = None
+    """The validated options, if the engine is the native one."""
 
     @property
     def name(self) -> str:
@@ -30,24 +38,47 @@ class ModelPlan:
 
     @property
     def device(self) -> str:
-        """ "cpu", "cuda" or "auto"."""
-        chosen = (str(self.config.engine_args.get(key)).lower() for key in ("device", "kernels"))
-        return next((each for each in chosen if each in ("cpu", "cuda")), "auto")
+        """The device that the options ask for: `cpu`, `cuda` or `auto`."""
+        for option in ("device", "kernels"):
+            value = str(self.config.engine_args.get(option)).strip().lower()
+            if value in ("cpu", "cuda"):
+                return value
+        return "auto"
 
     def gpus(self, machine_has_some: bool) -> int:
-        """For each replica. `device: cpu` beats what the file asks for."""
+        """How many GPUs each replica gets. `device: cpu` beats what the file asks for."""
         if self.device == "cpu":
             return 0
         if self.config.resources.gpus is not None:
             return self.config.resources.gpus
+        if not machine_has_some:
+            return 0
         count = 1
-        for names in ("tensor_parallel_size tp_size", "pipeline_parallel_size pp_size"):
-            sizes = [self.config.engine_args.get(name) for name in names.split()]
+        for names in _PARALLEL_SIZES:
+            sizes = map(self.config.engine_args.get, names)
             count *= max([1, *(size for size in sizes if isinstance(size, int))])
-        return count if machine_has_some else 0
+        return count
+
+    def has_same_workers(self, other: "ModelPlan") -> bool:
+        """Whether both plans would start the same process."""
+        ours = self.config.model_dump(include=_WORKER_FIELDS)
+        return ours == other.config.model_dump(include=_WORKER_FIELDS)
 
     def command(self, subcommand: str) -> list[str]:
+        """Runs `tokenway` in the environment that holds this model's engine."""
         return [self.config.python or sys.executable, "-m", "tokenway_tools", subcommand]
+
+
+@dataclass(frozen=True)
+class FleetPlan:
+    """All that `serve` reads from files. A reload makes a new one."""
+
+    models: Sequence[ModelPlan]
+    tenants: Tenants | None = None
+    http_options: HttpOptions = field(default_factory=HttpOptions)
+    """With the flags applied."""
+    notices: Sequence[str] = ()
+    """Fields that were understood and have no effect here."""
 
 
 def router_config(plans: Sequence[ModelPlan]) -> str:

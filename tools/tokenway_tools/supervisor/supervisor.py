@@ -1,27 +1,30 @@
-"""Running a router and its workers on this machine."""
+"""The life of `tokenway serve`: start, keep running, reload, drain."""
 
 import asyncio
-import contextlib
-import json
-import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
 import structlog
 
 from tokenway.errors import ConfigError, ServiceError
-from tokenway_common.service import machine
+from tokenway_common.service.lifecycle import first_of
+from tokenway_tools.supervisor import changes
 from tokenway_tools.supervisor.child import Child
+from tokenway_tools.supervisor.fleet import TICK_SECONDS, Fleet
 from tokenway_tools.supervisor.hardware import Hardware
 from tokenway_tools.supervisor.messages import RouterReport
-from tokenway_tools.supervisor.plan import ModelPlan, router_config
-from tokenway_tools.supervisor.replicas import Backoff, Replicas
+from tokenway_tools.supervisor.plan import FleetPlan
+from tokenway_tools.supervisor.replica import WorkerCommand
+from tokenway_tools.supervisor.rollout import PartlyRolled, Rollout
+from tokenway_tools.supervisor.router_process import RouterProcess
 
 log = structlog.get_logger()
 
 _LONGEST_SOCKET_FOLDER = 60  # A Unix socket's whole path must fit in about 100 bytes.
+_EXIT_SECONDS = 10
+_USAGE_ERROR = 2
 
 
 class Supervisor:
@@ -29,100 +32,119 @@ class Supervisor:
 
     def __init__(
         self,
-        plans: Sequence[ModelPlan],
+        plan: FleetPlan,
+        read_plan: Callable[[], FleetPlan],
         router_flags: Sequence[str],
         worker_flags: Sequence[str],
         drain_seconds: float,
     ) -> None:
-        self.report = RouterReport()
-        self._plans, self._router_flags, self._worker_flags = plans, router_flags, worker_flags
-        self._patience = drain_seconds + 10
-        self._hardware = Hardware(
-            plans, machine.visible_gpus(), machine.allowed_cores(), machine.core_count()
-        )
-        self._check_placement()
-        self._router: Child | None = None
-        self._router_backoff = Backoff()
-        self._models: list[Replicas] = []
+        self._read_plan = read_plan
+        self._stop_seconds = drain_seconds + _EXIT_SECONDS
         self._is_starting_up = True
+        self._reload_asked = asyncio.Event()
+        self._hardware = Hardware.of_this_machine()
+        self._check(plan)
+        self._folder = _private_folder()
+        self._router = RouterProcess(router_flags, self.ask_for_reload)
+        command = WorkerCommand(worker_flags, self._stop_seconds, bool(self._hardware.gpus))
+        self._fleet = Fleet(plan, self._router, self._hardware, Path(self._folder.name), command)
 
     async def __aenter__(self) -> Self:
-        usual = tempfile.gettempdir()
-        is_usable = len(usual) <= _LONGEST_SOCKET_FOLDER and usual.isascii() and "%" not in usual
-        self._folder = tempfile.TemporaryDirectory(
-            prefix="tokenway-", dir=usual if is_usable else "/tmp"
-        )
-        for index, plan in enumerate(self._plans):
-            (folder := Path(self._folder.name, str(index))).mkdir()
-            self._models.append(
-                Replicas(plan, self._hardware, folder, self._worker_flags, self._patience)
-            )
         return self
 
     async def __aexit__(self, *_: object) -> None:
         with self._folder:
             try:
-                if self._router:
-                    await self._router.stop(0 if self._is_starting_up else self._patience)
-                await asyncio.gather(*(model.stop() for model in self._models))
+                if self._router.child:
+                    await self._router.child.stop(0 if self._is_starting_up else self._stop_seconds)
+                await asyncio.gather(*(replica.stop() for replica in self._fleet.replicas))
             finally:
                 self.kill()
 
+    @property
+    def report(self) -> RouterReport:
+        return self._router.report
+
     def kill(self) -> None:
-        for each in (self._router, *self._models):
-            if each:
-                each.kill()
+        if self._router.child:
+            self._router.child.kill()
+        for replica in self._fleet.replicas:
+            replica.kill()
+
+    def ask_for_reload(self) -> None:
+        """All who ask while one reload runs are served together by the next."""
+        self._reload_asked.set()
 
     async def wait_until_ready(self) -> None:
-        while not (self.report.grpc and all(m.is_ready(self.report.ready) for m in self._models)):
-            await self._reconcile()
+        """Starts everything. A process that exits meanwhile is an error, and is not restarted."""
+        models = self._fleet.models.values()
+        await self._fleet.start()
+        while not (self.report.grpc and all(model.is_ready(self.report) for model in models)):
+            await asyncio.sleep(TICK_SECONDS)
+            _require_alive(self._router.child, "the router")
+            for replica in self._fleet.replicas:
+                _require_alive(replica.child, f"a worker of {replica.plan.name}")
         self._is_starting_up = False
 
     async def keep_running(self) -> None:
+        await first_of(self._keep_reconciling(), self._keep_reloading())
+
+    async def _keep_reconciling(self) -> None:
         while True:
-            await self._reconcile()
+            await self._fleet.reconcile()
+            await asyncio.sleep(TICK_SECONDS)
 
-    def _check_placement(self) -> None:
-        scalings = [(plan, plan.config.scaling) for plan in self._plans]
-        for counts in (
-            [(plan, scaling.initial) for plan, scaling in scalings],
-            *([(plan, 1)] for plan in self._plans),
-        ):
-            if cause := self._hardware.shortfall(counts):
-                raise ConfigError(cause)
-        if cause := self._hardware.shortfall(
-            [(p, scaling.max_replicas) for p, scaling in scalings]
-        ):
-            log.warning("max_replicas cannot be reached on this machine", cause=cause)
+    async def _keep_reloading(self) -> None:
+        while True:
+            await self._reload_asked.wait()
+            self._reload_asked.clear()
+            answer = self._router.answer_for_later()
+            log.info("reloading")
+            try:
+                changed = await self._reload()
+            except PartlyRolled as error:
+                log.error("reload incomplete", cause=str(error))
+                answer((), error.problems)
+            except (ConfigError, ServiceError) as error:
+                log.error("reload refused", cause=str(error))
+                answer((), [str(error)])
+            except Exception as error:  # No file, however odd, may end a fleet that serves.
+                log.exception("reload refused", cause=repr(error))
+                answer((), [f"unexpected {error!r}"])
+            else:
+                log.info("reloaded", changes=changed)
+                answer(changed, ())
 
-    async def _reconcile(self) -> None:
-        if self._router and (status := self._router.status) is not None:
-            self._router = None
-            if self._is_starting_up:
-                cause = f"the router could not start (exit status {status})"
-                raise ConfigError(cause) if status == 2 else ServiceError(cause)
-            log.warning("router exited", status=status, restart_in=self._router_backoff.died())
-        if self._router is None and self._router_backoff.has_passed:
-            await self._start_router()
-        for model in self._models:
-            await model.reconcile(self.report.ongoing.get(model.plan.name, 0), self._is_starting_up)
-        await asyncio.sleep(0.05 if self._is_starting_up else 0.1)
+    async def _reload(self) -> list[str]:
+        old = self._fleet.plan
+        new = await asyncio.to_thread(self._read_plan)
+        changes.refuse_other_listener(old.http_options, new.http_options)
+        self._check(new)
+        changed = changes.changed_keys(old.tenants, new.tenants)
+        changed += changes.changed_models(
+            [plan.config for plan in old.models], [plan.config for plan in new.models]
+        )
+        return changed + await Rollout(self._fleet, new).run()
 
-    async def _start_router(self) -> None:
-        config = Path(self._folder.name, "router.json")
-        config.write_text(router_config(self._plans))
-        command = [sys.executable, "-m", "tokenway_tools", "router", f"--config={config}"]
-        command += self._router_flags
-        if self.report.grpc:  # A port that was chosen freely must stay the same.
-            for name, address in (("grpc", self.report.grpc), ("http", self.report.http)):
-                command.append(f"--{name}-port={address.rpartition(':')[2]}")
-        command += [f"--worker={address}" for model in self._models for address in model.addresses]
-        self._router = await Child.start(command, read_output=True)
-        self._router_backoff.started()
-        self._reader = asyncio.create_task(self._read_reports(self._router))
+    def _check(self, plan: FleetPlan) -> None:
+        self._hardware.check(plan.models)
+        for notice in plan.notices:
+            log.info("field has no effect", field=notice)
+        try:
+            most = [model.config.scaling.max_replicas for model in plan.models]
+            self._hardware.place(plan.models, most)
+        except ConfigError as error:
+            log.warning("max_replicas cannot be reached on this machine", cause=str(error))
 
-    async def _read_reports(self, router: Child) -> None:
-        assert router.process.stdout
-        async for line in router.process.stdout:
-            with contextlib.suppress(ValueError, TypeError):
-                self.report = RouterReport(**json.loads(line))
+
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    """For the workers' sockets, whose paths gRPC reads as URIs."""
+    usual = tempfile.gettempdir()
+    is_usable = len(usual) <= _LONGEST_SOCKET_FOLDER and usual.isascii() and "%" not in usual
+    return tempfile.TemporaryDirectory(prefix="tokenway-", dir=usual if is_usable else "/tmp")
+
+
+def _require_alive(child: Child | None, what: str) -> None:
+    if child and child.status is not None:
+        cause = f"{what} could not start (exit status {child.status})"
+        raise ConfigError(cause) if child.status == _USAGE_ERROR else ServiceError(cause)

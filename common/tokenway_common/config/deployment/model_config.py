@@ -71,6 +71,14 @@ class Autoscaling(StrictModel):
     def initial(self) -> int:
         return self.min_replicas if self.initial_replicas is None else self.initial_replicas
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.min_replicas == self.max_replicas
+
+    def clamp(self, replicas: int) -> int:
+        """The nearest count within the bounds."""
+        return max(self.min_replicas, min(self.max_replicas, replicas))
+
 
 class Resources(StrictModel):
     """What each replica gets."""

@@ -1,0 +1,49 @@
+"""Usage errors that repeat no secret, since they end up in logs, terminals and bug reports."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+from tokenway_tools.redaction import HIDDEN, names_a_secret
+
+_SHORTEST_SECRET = 4  # Hiding a shorter text would only garble the message.
+
+
+class DiscreetParser(argparse.ArgumentParser):
+    """Its errors name the flags that are wrong, and leave out values that may be keys."""
+
+    _secrets: Iterable[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._secrets = list(_secrets_among(args))
+        return super().parse_known_args(args, namespace)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            # Nothing is known about an unknown flag's value, nor about a stray one.
+            self.error(f"unrecognized arguments: {' '.join(map(_without_value, unknown))}")
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        for secret in self._secrets:
+            message = message.replace(repr(secret), HIDDEN).replace(secret, HIDDEN)
+        super().error(message)
+
+
+def _secrets_among(arguments: Iterable[str]) -> Iterator[str]:
+    previous = ""
+    for argument in arguments:
+        flag, _, value = argument.partition("=")
+        if not argument.startswith("--"):
+            flag = previous
+            value = argument
+        if flag.startswith("--") and names_a_secret(flag) and len(value) >= _SHORTEST_SECRET:
+            yield value
+        previous = argument
+
+
+def _without_value(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument if len(argument) < _SHORTEST_SECRET else HIDDEN
+    return argument.replace("=", " ").partition(" ")[0]
