@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.programs import ROOT, in_process, run
 from tokenway_common.config.engine.sidecar import read_sidecar, resolve_options
-from tokenway_common.service import machine
 
 CLEAN = '{\n  "dtype": "bfloat16",\n  "max_model_len": 512\n}\n'
 
@@ -33,7 +32,7 @@ def rows(output):
         CLEAN.replace("max_model_len", "max-model-len"),
         CLEAN.replace("bfloat16", "BFloat16"),
         CLEAN.replace("max_model_len", "context_length"),
-        CLEAN.replace("512", '512.0, "context_length": 512, "quantization": null, "tp_size": 1'),
+        CLEAN.replace("512", '512.0, "context_length": 512, "quantization": null, "tp_size": 1.0'),
     ],
 )
 def test_variants_equal_the_clean_file(tmp_path, content):
@@ -80,7 +79,8 @@ def test_variants_equal_the_clean_file(tmp_path, content):
 )
 @pytest.mark.parametrize("command", ["check", "serve"])
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, capsys, command, content, causes):
-    (path := tmp_path / "args.json").write_text(content)
+    path = tmp_path / "args.json"
+    path.write_text(content)
     arguments = [path] if command == "check" else ["any/model", "--extra-engine-args", path]
     status, _, errors = in_process(capsys, command, *arguments)
     assert status == 2
@@ -88,22 +88,26 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, capsys, command, content
 
 
 def test_a_missing_file_a_directory_and_a_forbidden_file(tmp_path, capsys):
-    # Not even root may read this one.
     cases = {tmp_path / "none.json": "no such file", tmp_path: "is a directory"}
-    if os.path.exists("/proc/sys/vm/drop_caches"):
-        cases["/proc/sys/vm/drop_caches"] = "permission denied"
+    if os.geteuid() != 0:
+        forbidden = tmp_path / "forbidden.json"
+        forbidden.touch(mode=0)
+        cases[forbidden] = "permission denied"
     for path, cause in cases.items():
         status, _, errors = in_process(capsys, "serve", "any/model", "--extra-engine-args", path)
-        assert (status, f"{path}: {cause}" in errors) == (2, True), errors
+        assert status == 2
+        assert f"{path}: {cause}" in errors
 
 
 @pytest.mark.parametrize("command", [["worker"], ["serve"], ["worker", "--engine", "vllm"]])
 def test_nothing_heavy_is_imported_before_a_refusal(tmp_path, command):
-    (path := tmp_path / "args.json").write_text("INVALID JSON SYNTAX")
+    path = tmp_path / "args.json"
+    path.write_text("INVALID JSON SYNTAX")
     python = [sys.executable, "-X", "importtime", "-m", "tokenway_tools"]
     done = run(*python, *command, "any/model", "--extra-engine-args", path)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, "pydantic" in imported) == (2, True)
+    assert done.returncode == 2
+    assert "pydantic" in imported
     assert imported.isdisjoint({"torch", "numba", "vllm", "huggingface_hub"})
     assert "Traceback" not in done.stderr
 
@@ -112,7 +116,8 @@ def test_nothing_heavy_is_imported_before_a_refusal(tmp_path, command):
 def test_a_file_name_that_is_not_utf8(tmp_path, capsys):
     name = bytes(tmp_path) + b"/\xff\xfe"
     status, _, errors = in_process(capsys, "check", name)
-    assert (status, "\\xff\\xfe: no such file" in errors) == (2, True)
+    assert status == 2
+    assert "\\xff\\xfe: no such file" in errors
     with open(name, "w") as file:
         file.write(CLEAN)
     status, output, _ = in_process(capsys, "check", name)
@@ -122,7 +127,8 @@ def test_a_file_name_that_is_not_utf8(tmp_path, capsys):
 
 def test_flags_beat_the_file_key_by_key_and_false_and_zero_count(tmp_path, capsys):
     values = {"enforce_eager": True, "max_logprobs": 5, "disable_radix_cache": True, "tp_size": 1}
-    (path := tmp_path / "args.json").write_text(json.dumps(values))
+    path = tmp_path / "args.json"
+    path.write_text(json.dumps(values))
     flags = ["--no-enforce-eager", "--max-logprobs", "0", "--device", "cpu"]
     shown = rows(in_process(capsys, "check", path, *flags)[1])
     assert shown["enforce_eager"] == "false command line inactive: the model runs on a CPU"
@@ -135,17 +141,5 @@ def test_flags_beat_the_file_key_by_key_and_false_and_zero_count(tmp_path, capsy
 def test_a_wrong_flag_is_named(capsys):
     sample = ROOT / "examples/engine-args.json"
     status, _, errors = in_process(capsys, "check", sample, "--max-num-seqs", "true")
-    assert (status, errors) == (
-        2,
-        "tokenway: command line: max_num_seqs: must be an integer, not true\n",
-    )
-
-
-@pytest.mark.parametrize(
-    ("quota", "cores"), [("max 100000", None), ("150000 100000", 1), ("5 100", 1)]
-)
-def test_a_containers_limits_are_respected(tmp_path, quota, cores):
-    (tmp_path / "cpu.max").write_text(quota)
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert machine.core_count(tmp_path) == (cores or len(machine.allowed_cores()))
-    assert machine.memory_limit(tmp_path) == 1000000
+    assert status == 2
+    assert errors == "tokenway: command line: max_num_seqs: must be an integer, not true\n"

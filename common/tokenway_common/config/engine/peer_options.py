@@ -80,8 +80,11 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 
 def is_neutral(name: str, value: object) -> bool:
-    """Whether the value asks for nothing. Types are compared too, since `True == 1`."""
-    return any(type(value) is type(each) and value == each for each in NEUTRAL_VALUES[name])
+    """Whether the value asks for nothing. `1.0` is `1`, as in JSON, but `true` is not."""
+    return any(
+        value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+        for neutral in NEUTRAL_VALUES[name]
+    )
 
 
 def translate(name: str, value: object) -> tuple[str, object]:

@@ -119,14 +119,6 @@ def merge(layers: Iterable[Layer], rename: Rename = unchanged) -> MergedOptions:
     return MergedOptions(values, sources, overridden, problems)
 
 
-def merge_layers(
-    layers: Iterable[Layer], problems: list[str], rename: Rename = unchanged
-) -> tuple[dict[str, Any], dict[str, Setting]]:
-    merged = merge(layers, rename)
-    problems += merged.problems
-    return dict(merged.values), dict(merged.sources)
-
-
 def resolve_options(layers: Sequence[Layer]) -> ResolvedOptions:
     """Merges and validates the native engine's options, and reports all problems together."""
     merged = merge(layers, peer_options.translate)
@@ -142,6 +134,8 @@ def resolve_options(layers: Sequence[Layer]) -> ResolvedOptions:
             problems.append(f"{source.place}: {_why_unknown(name, value)}")
         elif value is None or peer_options.is_neutral(name, value):
             neutral[name] = source
+        elif name == "hf_token":  # Its value must not be repeated.
+            problems.append(f"{source.place}: the native engine takes it from HF_TOKEN")
         else:
             problems.append(
                 f"{source.place}: the native engine does not support {quoted(value)}; "
