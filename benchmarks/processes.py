@@ -20,7 +20,7 @@ _given_ports: set[int] = set()
 
 
 def free_port() -> int:
-    """Below the ephemeral range, so that no outgoing connection takes it during a restart."""
+    """A port below the ephemeral range, so that no outgoing connection takes it in a restart."""
     first = 10_000 + os.getpid() % 100 * 200
     for port in range(first, 32_000):
         with socket.socket() as probe, contextlib.suppress(OSError):
@@ -32,6 +32,7 @@ def free_port() -> int:
 
 
 def wait_for(condition: Callable[[], Found | None], seconds: float = 120) -> Found:
+    """Calls `condition` until it gives something true, and returns that."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         if time.monotonic() > deadline:
@@ -41,10 +42,15 @@ def wait_for(condition: Callable[[], Found | None], seconds: float = 120) -> Fou
 
 
 class Process:
-    grpc = http = ""
+    """One process, whose output goes to a file."""
+
+    grpc = ""
+    http = ""
 
     def __init__(self, command: Sequence[object], log: Path, env: Mapping[str, str]) -> None:
-        self.command, self.log, self._env = [str(part) for part in command], log, env
+        self.command = [str(part) for part in command]
+        self.log = log
+        self._env = env
         self.start()
 
     def start(self) -> None:
@@ -66,6 +72,7 @@ class Process:
         return self.log.read_text(errors="replace")
 
     def events(self, name: str) -> list[dict[str, Any]]:
+        """The lines of its log that are this event."""
         lines = (line for line in self.output().splitlines() if f'"event": "{name}"' in line)
         return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
 
@@ -95,7 +102,8 @@ class Processes(contextlib.ExitStack):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._folder, self._count = folder, 0
+        self._folder = folder
+        self._count = 0
 
     def start(self, *command: object, env: Mapping[str, str] | None = None) -> Process:
         self._count += 1
@@ -125,16 +133,18 @@ class Processes(contextlib.ExitStack):
         return process
 
     def _front(self, *arguments: object, env: Mapping[str, str] | None) -> Process:
-        grpc, http = free_port(), free_port()
+        grpc = free_port()
+        http = free_port()
         process = self.start(
             *TOKENWAY, *arguments, "--grpc-port", grpc, "--http-port", http, env=env
         )
-        process.grpc, process.http = f"127.0.0.1:{grpc}", f"http://127.0.0.1:{http}"
+        process.grpc = f"127.0.0.1:{grpc}"
+        process.http = f"http://127.0.0.1:{http}"
         return process
 
 
 def _stop_gently(process: Process) -> None:
-    """So that `serve` removes its folder."""
+    """Gives `serve` the time to remove its folder."""
     process.signal(signal.SIGTERM)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.popen.wait(10)

@@ -9,7 +9,8 @@ from tokenway_common.config.engine.options import EngineOptions
 from tokenway_tools.cli.engine_flags import option_schemas
 
 ROOT = Path(__file__).parent.parent
-SCHEMA, PAGE = ROOT / "deploy/engine-args.schema.json", ROOT / "docs/configuration.md"
+SCHEMA = ROOT / "deploy/engine-args.schema.json"
+PAGE = ROOT / "docs/configuration.md"
 
 
 def schema() -> str:
@@ -22,8 +23,11 @@ def page() -> str:
     rows = ["| Option | Values | Meaning |", "|---|---|---|"]
     for name, option in option_schemas().items():
         values = ", ".join(map(str, option.get("enum", []))) or option.get("type", "object")
-        if option.get("default") not in (None, {}) and not isinstance(option["default"], dict):
-            values += f" (default: {json.dumps(option['default']).strip(chr(34))})"
+        default = option.get("default")
+        if isinstance(default, str):
+            values += f" (default: {default})"
+        elif isinstance(default, int | float):
+            values += f" (default: {json.dumps(default)})"
         rows.append(f"| `{name}` | {values} | {option['description']} |")
     table = "\n".join(["<!-- options -->", *rows, "<!-- end -->"])
     return re.sub("(?s)<!-- options -->.*<!-- end -->", lambda _: table, PAGE.read_text())
