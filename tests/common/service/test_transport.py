@@ -60,6 +60,7 @@ async def test_connection_ageing_loses_nothing(fleet):
     assert len(client.workers[0].engine.jobs) == 31
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["Generate", "GenerateMany"])
 async def test_cancelled_calls_leave_nothing_behind(fleet, method):
     """`benchmarks.cancellations` does the same 100,000 times and reads the resident memory."""

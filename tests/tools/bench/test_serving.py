@@ -131,6 +131,7 @@ async def test_failures_are_counted_by_cause_and_unmeasured_values_are_null(mock
     assert "http_503" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 async def test_a_request_that_times_out_fails_the_command(mock, start_bench, result_path):
     async def script(_number, _body):
         yield 60.0
