@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from tokenway_worker.native.backends.cuda.cards.interface import Card
 from tokenway_worker.native.backends.cuda.kernels import experts as expert_kernels
 from tokenway_worker.native.backends.cuda.kernels import products, rowwise
 from tokenway_worker.native.backends.cuda.kernels.attention import Operands
@@ -16,8 +15,8 @@ from tokenway_worker.native.backends.cuda.steps.paged_attention import (
     PagedAttention,
     attention_shape,
 )
+from tokenway_worker.native.backends.cuda.tuning.forms import Forms
 from tokenway_worker.native.backends.cuda.tuning.products import ProductCase
-from tokenway_worker.native.backends.cuda.tuning.tuner import Untuned
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.ops import Attention, Experts
 from tokenway_worker.native.models.spec import Activation, QkNorm
@@ -27,17 +26,16 @@ from tokenway_worker.native.weights.linear import LinearWeights
 class CudaOps:
     def __init__(
         self,
-        card: Card,
+        forms: Forms,
         layout: Layout,
-        tuner: Untuned,
         attention: PagedAttention,
         logits: Tensor,
         invariant: bool,
     ) -> None:
         """The head writes to `logits`, where the sampler's graphs expect to find it."""
-        self._card = card
+        self._card = forms.card
         self._layout = layout
-        self._tuner = tuner
+        self._forms = forms
         self._attention = attention
         self._logits = logits
         self._invariant = invariant
@@ -169,7 +167,7 @@ class CudaOps:
         most_rows: int,
     ) -> None:
         case = ProductCase.of(matrix, epilogue, result.dtype, adds=residual is not None)
-        tile = self._tuner.product_tiles(case, matrix, most_rows).for_rows(len(x))
+        tile = self._forms.product_tiles(case, matrix, most_rows).for_rows(len(x))
         products.product(self._card, tile, x, matrix, epilogue, result, residual)
 
     def _expert_product(
@@ -180,7 +178,7 @@ class CudaOps:
         case = ProductCase.of(stack, epilogue, result.dtype, adds=False)
         # The tile suits the rows that an expert gets on average.
         most_rows = -(-self._layout.max_tokens * ranks // experts)
-        tile = self._tuner.product_tiles(case, stack, most_rows).for_rows(
+        tile = self._forms.product_tiles(case, stack, most_rows).for_rows(
             -(-len(result) // experts)
         )
         expert_kernels.expert_product(self._card, tile, x, stack, epilogue, result, groups)

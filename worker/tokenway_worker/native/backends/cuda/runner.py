@@ -18,7 +18,8 @@ from tokenway_worker.native.backends.cuda.sampler.host import Sampler
 from tokenway_worker.native.backends.cuda.steps.graphs import Stage
 from tokenway_worker.native.backends.cuda.steps.inputs import Sections
 from tokenway_worker.native.backends.cuda.steps.paged_attention import SPLIT, PagedAttention
-from tokenway_worker.native.backends.cuda.tuning.tuner import Untuned, current_tuner
+from tokenway_worker.native.backends.cuda.tuning.forms import Forms
+from tokenway_worker.native.backends.cuda.tuning.tuner import current_forms
 from tokenway_worker.native.backends.cuda.version import SOURCE_DIGEST
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.ops import ModelBuilder
@@ -33,22 +34,22 @@ class CudaRunner:
         invariant: bool = True,
         graphs: bool = True,
         split: int = SPLIT,
-        tuner: Untuned | None = None,
+        forms: Forms | None = None,
     ) -> None:
-        tuner = tuner or current_tuner()
-        card = tuner.card
+        forms = forms or current_forms(graphs)
+        card = forms.card
         self.layout = layout
         self.is_invariant = invariant
         self.device = card.device
         self._card = card
-        self._uses_graphs = tuner.launching(graphs).graphs
+        self._uses_graphs = forms.graphs
         spec = layout.spec
         self._hidden = torch.zeros(
             layout.max_tokens, spec.hidden_size, dtype=layout.dtype, device=card.device
         )
         self._logits = torch.empty(layout.max_sequences, spec.vocab_size, device=card.device)
-        self._attention = PagedAttention(card, layout, split, tuner.attention_tiles(layout, split))
-        self._ops = CudaOps(card, layout, tuner, self._attention, self._logits, invariant)
+        self._attention = PagedAttention(card, layout, split, forms.attention_tiles(layout, split))
+        self._ops = CudaOps(forms, layout, self._attention, self._logits, invariant)
         self._sections: dict[int, Sections] = {}
         self._layers = Stage(card, "layers", self._run_layers, self._layer_input_words)
         self._head = Stage(card, "head", self._run_head, input_words=lambda size: size)
@@ -71,10 +72,9 @@ class CudaRunner:
         layout = self.layout
         self.close()
         self._new_pool(1)
-        if self._card.is_timed:
-            # A product is tuned when it is first met, and that takes memory for a moment.
-            self._layers.rehearse()
-            self._head.rehearse()
+        # A product is tuned when it is first met, and that takes memory for a moment.
+        self._layers.rehearse()
+        self._head.rehearse()
         self._card.release_memory()
         self._new_pool(blocks)
         if self._uses_graphs:

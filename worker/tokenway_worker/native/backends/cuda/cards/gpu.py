@@ -18,7 +18,6 @@ _TIMED_REPLAYS = 5
 
 
 class Gpu(Card):
-    is_timed = True
     checked_outputs = 2**22
 
     def __init__(self) -> None:
@@ -35,7 +34,7 @@ class Gpu(Card):
     def launch(
         self, kernel: KernelInterface, grid: Grid, *arguments: object, **constants: object
     ) -> None:
-        options = launch_options(self.chained)
+        options = launch_options(self.launching.chained)
         try:
             kernel[grid](*arguments, **constants, **options)
         except Exception as error:
@@ -48,7 +47,9 @@ class Gpu(Card):
         return [self._record(work, pool).replay for work in works]
 
     def seconds(self, work: Work) -> float:
-        (replay,) = self.capture([work])
+        replay = work
+        if self.launching.graphs:
+            (replay,) = self.capture([work])
         replay()
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_REPLAYS + 1)]
         marks[0].record()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from triton.runtime import KernelInterface
@@ -9,6 +10,14 @@ from triton.runtime import KernelInterface
 Work = Callable[[], object]
 """A function that launches kernels, and waits for none."""
 Grid = tuple[int, ...]
+
+
+class Launching(NamedTuple):
+    """The ways to launch kernels faster that are in use."""
+
+    graphs: bool
+    chained: bool
+    """A kernel may start while the one before it still runs: a dependent launch."""
 
 
 class Card(ABC):
@@ -19,14 +28,11 @@ class Card(ABC):
     capability: int
     """The compute capability, such as 90 for an H100."""
     multiprocessors: int
-    is_timed: bool
-    """Whether timings mean anything here. If they do not, nothing is tuned."""
     checked_outputs: int
     """How many results to compare before two forms of a kernel count as equal."""
     uncached_bytes: int
     """How much a trial must read for the L2 cache to be of no help."""
-    chained = False
-    """Whether a kernel may start while the one before it still runs: a dependent launch."""
+    launching = Launching(graphs=False, chained=False)
 
     @abstractmethod
     def launch(
@@ -48,7 +54,7 @@ class Card(ABC):
 
     @abstractmethod
     def seconds(self, work: Work) -> float:
-        """How long the card takes for `work`, without the host's time to launch it."""
+        """How long `work` takes, launched as a step would be."""
 
     def staging(self, words: int) -> torch.Tensor:
         """New host memory for int32 values, which the card can copy while the host goes on."""

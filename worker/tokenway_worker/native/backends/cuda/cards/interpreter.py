@@ -21,7 +21,6 @@ class Interpreter(Card):
     checked_outputs = 2**12
     uncached_bytes = 0
     multiprocessors = 1
-    is_timed = False
 
     def __init__(self) -> None:
         interpreter.InterpreterBuilder.create_dot = _ordered_dot

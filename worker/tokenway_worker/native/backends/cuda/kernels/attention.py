@@ -8,6 +8,8 @@ do that, with the same arithmetic:
 - A short span, such as one token being decoded, gets a program for each *split*, so that a long
   context spreads over the card. The partial results are then merged by a kernel of their own.
 
+A tile or a split that a row cannot see changes none of its bits, so it may as well be skipped.
+
 A layer's pool is [keys, values][KV head][slot][dimension].
 """
 
@@ -69,6 +71,9 @@ class QueryTile:
     queries: int
     stages: int
     warps: int = 4
+    values: int = 64
+    """A walk keeps two sums for each query. For them to fit in registers, a program computes only
+    this many components of the result, and others repeat its scores for the rest."""
 
 
 class WorkList(NamedTuple):
@@ -197,22 +202,17 @@ def _walk_kernel(
         entry = items + 1 + index * _ITEM_WORDS
         item = _read_item(entry, queries, cache, blocks, table, pool_slots, SHAPE, QUERIES)
         merged = only_sinks(sinks, item.head, VALUES)
-        for split in range(item.begin // SHAPE.split, tl.cdiv(item.end, SHAPE.split)):
-            merged = merge(merged, _sum_split(item, split, component, SHAPE))
+        state = no_keys(QUERIES, VALUES)
+        # One loop over all splits, so that the loads stay ahead across their borders.
+        for start in range(item.begin // SHAPE.keys * SHAPE.keys, item.end, SHAPE.keys):
+            if start % SHAPE.split == 0:
+                merged = merge(merged, state)
+                state = no_keys(QUERIES, VALUES)
+            state = _add_tile(state, item, start, component, SHAPE)
+        merged = merge(merged, state)
         target = result + (item.row * SHAPE.heads + item.head)[:, None] * SHAPE.dim + component
         present = item.is_query[:, None] & (component < SHAPE.dim)
         tl.store(target, average(merged).to(result.dtype.element_ty), present)
-
-
-@triton.jit
-def _sum_split(item: _Item, split: tl.tensor, component: tl.tensor, SHAPE: tl.constexpr) -> Softmax:
-    """The tiles that no query sees are skipped, which gives what masking them would."""
-    begin = tl.maximum(split * SHAPE.split, item.begin // SHAPE.keys * SHAPE.keys)
-    end = tl.minimum((split + 1) * SHAPE.split, item.end)
-    state: Softmax = no_keys(item.q.shape[0], component.shape[1])
-    for start in range(begin, end, SHAPE.keys):
-        state = _add_tile(state, item, start, component, SHAPE)
-    return state
 
 
 @triton.jit(do_not_specialize=["table", "pool_slots"])
@@ -234,7 +234,11 @@ def _split_kernel(
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
         entry = items + 1 + index * _ITEM_WORDS
         item = _read_item(entry, queries, cache, blocks, table, pool_slots, SHAPE, QUERIES)
-        state = _sum_split(item, tl.load(entry + 4), component, SHAPE)
+        split_start = tl.load(entry + 4) * SHAPE.split
+        begin = tl.maximum(split_start, item.begin // SHAPE.keys * SHAPE.keys)
+        state = no_keys(QUERIES, SHAPE.padded_dim)
+        for start in range(begin, tl.minimum(split_start + SHAPE.split, item.end), SHAPE.keys):
+            state = _add_tile(state, item, start, component, SHAPE)
         record = tl.load(entry + 5) + tl.arange(0, QUERIES) // SHAPE.group
         place = record.to(tl.int64) * SHAPE.heads + item.head
         present = item.is_query[:, None] & (component < SHAPE.dim)
@@ -287,8 +291,7 @@ def walk(
     card: Card, shape: AttentionShape, tile: QueryTile, operands: Operands, work: WorkList
 ) -> None:
     """Attend for the list's long spans."""
-    # Two sums of 256 values for each query would not fit in the registers, so programs share them.
-    values = min(shape.padded_dim, 128)
+    values = min(shape.padded_dim, tile.values)
     # A graph fixes the grid, so the programs take items in turn until the list ends.
     programs = 2 * triton.cdiv(len(operands.queries), tile.queries // shape.group)
     card.launch(

@@ -207,8 +207,7 @@ def expert_product(
         PADDED_EXPERTS=triton.next_power_of_2(experts),
         TILE=tile,
         EPILOGUE=epilogue,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.options(),
     )
 
 

@@ -36,6 +36,13 @@ class Tile:
     tma: bool = False
     """The tensor memory accelerator does the loads."""
 
+    def options(self) -> dict[str, int]:
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if self.warps == 4:
+            # Left to itself, ptxas spills a value or two to reach a round number of registers.
+            options["maxnreg"] = 168
+        return options
+
 
 class Matrix(NamedTuple):
     """A layer's weights on the card. Stacked experts have one more dimension in front."""
@@ -187,8 +194,7 @@ def product(
         depth=depth,
         TILE=tile,
         EPILOGUE=epilogue,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.options(),
     )
 
 

@@ -29,24 +29,36 @@ from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
 
 _TIMED_SEQUENCES = 32
 
+# By the first digit of the compute capability. Each list's first walk is the plain one, which
+# defines attention's bits. A split of 64 queries is mostly padding, but takes the walk's own
+# instructions, and so serves on a card where the smaller ones give other bits.
+_WALK_TILES = {
+    8: [QueryTile(128, stages=3, warps=8)],
+    9: [QueryTile(64, stages=3, values=128), QueryTile(128, stages=5, warps=8, values=128)],
+    10: [QueryTile(64, stages=3, warps=8)],
+}
+_SPLIT_TILES = {
+    8: [QueryTile(16, stages=3), QueryTile(16, stages=5)],
+    9: [QueryTile(16, stages=3), QueryTile(16, stages=5), QueryTile(64, stages=3)],
+    10: [QueryTile(16, stages=3), QueryTile(64, stages=3, warps=8)],
+}
+_FLOAT32_TILE = QueryTile(16, stages=1, warps=8)
+
 
 def walk_tiles(capability: int, layout: Layout) -> list[QueryTile]:
-    """The first is the plain one, which defines attention's bits."""
-    if layout.dtype is torch.float32:
-        return [holding_a_group(QueryTile(16, stages=1), layout)]
-    tiles = [QueryTile(64, stages=3)]
-    if capability // 10 in (9, 10):
-        tiles.append(QueryTile(128, stages=5, warps=8))
-    return [holding_a_group(tile, layout) for tile in tiles]
+    return _tiles_from(_WALK_TILES, capability, layout)
 
 
 def split_tiles(capability: int, layout: Layout) -> list[QueryTile]:
+    return _tiles_from(_SPLIT_TILES, capability, layout)
+
+
+def _tiles_from(
+    table: dict[int, list[QueryTile]], capability: int, layout: Layout
+) -> list[QueryTile]:
+    tiles = table.get(capability // 10, table[8])
     if layout.dtype is torch.float32:
-        return walk_tiles(capability, layout)
-    tiles = [QueryTile(16, stages=3)]
-    if capability // 10 in (9, 10):
-        # It pays for unused queries, but takes the same instructions as the plain walk does.
-        tiles.append(QueryTile(64, stages=3))
+        tiles = [_FLOAT32_TILE]
     return [holding_a_group(tile, layout) for tile in tiles]
 
 
@@ -67,18 +79,22 @@ def tune_attention(card: Card, stored: StoredChoices, layout: Layout, split: int
     prompt = [range(context)]
     decoding = [range(context - 1, context)] * _TIMED_SEQUENCES
     # Short spans of every length, across the borders of tiles and splits, beside a long one.
-    mixed = [range(rows * context // 17, rows * context // 17 + rows) for rows in range(1, 17)]
+    mixed = [range(rows * context // 20, rows * context // 20 + rows) for rows in range(1, 17)]
     mixed += [range(split - 2, split + 2), range(3), range(context - split, context)]
 
     walks = walk_tiles(card.capability, layout)
     plain = AttentionTiles(walks[0], split=None)
     trial = _Trial(card, layout, split, context)
     name = f"attention {layout.dtype} {layer_kinds(layout, split)}"
-    contest = Contest(name, plain, functools.partial(trial.result, mixed), stored)
+    contest = Contest(name, plain, functools.partial(trial.result, mixed))
     candidates = [AttentionTiles(tile, split=None) for tile in walks]
-    walking = contest.winner("a prompt", candidates, functools.partial(trial.seconds, prompt))
+    walking = contest.winner(
+        stored, "a prompt", candidates, functools.partial(trial.seconds, prompt)
+    )
     candidates = [walking._replace(split=tile) for tile in split_tiles(card.capability, layout)]
-    return contest.winner("decoding", candidates, functools.partial(trial.seconds, decoding))
+    return contest.winner(
+        stored, "decoding", candidates, functools.partial(trial.seconds, decoding)
+    )
 
 
 class _Trial:

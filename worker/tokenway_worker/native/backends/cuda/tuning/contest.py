@@ -17,14 +17,11 @@ Form = TypeVar("Form")
 class Contest(Generic[Form]):
     """Among the forms of one kernel, for one shape. A form is known by its `repr`."""
 
-    def __init__(
-        self, name: str, plain: Form, result_of: Callable[[Form], Tensor], stored: StoredChoices
-    ) -> None:
+    def __init__(self, name: str, plain: Form, result_of: Callable[[Form], Tensor]) -> None:
         """`result_of` runs a form on fixed inputs. If the plain form fails, nothing can serve."""
         self._name = name
         self._plain = plain
         self._result_of = result_of
-        self._stored = stored
         self._expected = _bits(result_of(plain))
         self._is_admitted = {plain: True}
 
@@ -38,7 +35,11 @@ class Contest(Generic[Form]):
         return self._is_admitted[form]
 
     def winner(
-        self, workload: str, candidates: Sequence[Form], seconds_of: Callable[[Form], float]
+        self,
+        stored: StoredChoices,
+        workload: str,
+        candidates: Sequence[Form],
+        seconds_of: Callable[[Form], float],
     ) -> Form:
         """The fastest admitted candidate, or the plain form if there is none.
 
@@ -46,13 +47,13 @@ class Contest(Generic[Form]):
         """
         key = f"{self._name}, {workload}"
         for form in candidates:
-            if repr(form) == self._stored.get(key) and self.admits(form):
+            if repr(form) == stored.get(key) and self.admits(form):
                 return form
         admitted = [form for form in candidates if self.admits(form)]
         if not admitted:
             return self._plain
         fastest = min(admitted, key=seconds_of)
-        self._stored.put(key, repr(fastest))
+        stored.put(key, repr(fastest))
         return fastest
 
     def _fault_of(self, form: Form) -> str | None:

@@ -2,40 +2,34 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokenway_worker.native.backends.cuda.cards.interface import Card
+from tokenway_worker.native.backends.cuda.cards.interface import Card, Launching
 from tokenway_worker.native.backends.cuda.kernels import rowwise
 from tokenway_worker.native.backends.cuda.kernels.epilogue import Epilogue
 from tokenway_worker.native.backends.cuda.kernels.products import Matrix, product
-from tokenway_worker.native.backends.cuda.tuning.choices import StoredChoices
 from tokenway_worker.native.backends.cuda.tuning.contest import Contest
 from tokenway_worker.native.backends.cuda.tuning.products import PLAIN_TILE
 
 _ROWS = 8
 _LAYERS = 8
+_TIMING_NOISE = 1.05
 
 
-class Launching(NamedTuple):
-    graphs: bool
-    chained: bool
-
-
-def tune_launching(card: Card, stored: StoredChoices, graphs: bool) -> Launching:
-    """Leaves the card set to the winner. Without `graphs`, none is captured."""
+def tune_launching(card: Card, graphs: bool) -> Launching:
     chain = _Chain(card)
-    plain = Launching(graphs=False, chained=False)
-    contest = Contest("launches", plain, chain.result, stored)
-    winner = plain
-    if graphs and contest.admits(Launching(graphs=True, chained=False)):
-        winner = Launching(graphs=True, chained=False)
-    if card.capability >= 90 and contest.admits(winner._replace(chained=True)):
-        winner = winner._replace(chained=True)
-    card.chained = winner.chained
-    return winner
+    winner = Launching(graphs=False, chained=False)
+    contest = Contest("launches", winner, chain.result)
+    if graphs and contest.admits(winner._replace(graphs=True)):
+        winner = winner._replace(graphs=True)
+    chained = winner._replace(chained=True)
+    if card.capability < 90 or not contest.admits(chained):
+        return winner
+    if chain.seconds(chained) > _TIMING_NOISE * chain.seconds(winner):
+        return winner
+    return chained
 
 
 class _Chain:
@@ -51,7 +45,7 @@ class _Chain:
         self._norm = random(width)
 
     def result(self, launching: Launching) -> Tensor:
-        self._card.chained = launching.chained
+        self._card.launching = launching
         x = self._start.clone()
         work = functools.partial(self._launch, x, torch.zeros_like(x))
         if not launching.graphs:
@@ -62,6 +56,11 @@ class _Chain:
         replay()
         self._card.fence()()  # The graph must outlive its replay.
         return x
+
+    def seconds(self, launching: Launching) -> float:
+        self._card.launching = launching
+        x = self._start.clone()
+        return self._card.seconds(functools.partial(self._launch, x, torch.zeros_like(x)))
 
     def _launch(self, x: Tensor, normed: Tensor) -> None:
         for _ in range(_LAYERS):

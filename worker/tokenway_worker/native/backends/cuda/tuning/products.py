@@ -93,7 +93,7 @@ def tune_product(
     checked_rows = max(131, card.checked_outputs // math.prod(case.size[:-1])) | 1
     check = _Trial(card, case, checked_rows)
     name = f"product {tuple(case)}"
-    contest = Contest(name, PLAIN_TILE, functools.partial(check.result, matrix), stored)
+    contest = Contest(name, PLAIN_TILE, functools.partial(check.result, matrix))
     # Between two uses of a layer's weights, the other layers' have pushed them out of the L2 cache.
     copies = min(32, card.uncached_bytes // matrix.weight.nbytes)
     matrices = [matrix, *(matrix._replace(weight=matrix.weight.clone()) for _ in range(copies))]
@@ -103,7 +103,7 @@ def tune_product(
     for rows in row_counts:
         candidates = [tile for tile in tiles_for(card.capability, case) if _suits(tile, rows)]
         timing = functools.partial(_Trial(card, case, rows).seconds, matrices)
-        winners.append(contest.winner(f"{rows} rows", candidates, timing))
+        winners.append(contest.winner(stored, f"{rows} rows", candidates, timing))
     return ProductTiles(row_counts, winners)
 
 

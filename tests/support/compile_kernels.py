@@ -1,0 +1,212 @@
+"""Compiles the CUDA kernels for a card that is not there, and reports on the machine code.
+
+usage: python -m tests.support.compile_kernels CAPABILITY
+"""
+
+import functools
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tokenway_worker.native.backends.cuda.cards.gpu import KernelCache, launch_options
+from tokenway_worker.native.backends.cuda.cards.interface import Card, Launching
+from tokenway_worker.native.backends.cuda.kernels import experts, rowwise
+from tokenway_worker.native.backends.cuda.kernels.attention import Operands
+from tokenway_worker.native.backends.cuda.kernels.epilogue import Epilogue, apply_epilogue
+from tokenway_worker.native.backends.cuda.kernels.products import Matrix, product
+from tokenway_worker.native.backends.cuda.kernels.rotation import HeadNorms, rotate_and_cache
+from tokenway_worker.native.backends.cuda.sampler.host import Sampler
+from tokenway_worker.native.backends.cuda.steps.inputs import Sections
+from tokenway_worker.native.backends.cuda.steps.paged_attention import (
+    SPLIT,
+    AttentionTiles,
+    PagedAttention,
+    attention_shape,
+)
+from tokenway_worker.native.backends.cuda.tuning.attention import split_tiles, walk_tiles
+from tokenway_worker.native.backends.cuda.tuning.products import ProductCase, tiles_for
+from tokenway_worker.native.models.layout import Layout
+from tokenway_worker.native.models.spec import (
+    Activation,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    Routing,
+)
+
+TENSOR_CORE_INSTRUCTIONS = ("mma.sync", "wgmma.mma_async", "tcgen05.mma")
+GLOBAL_ACCESS = re.compile(r"\b(?:ld|st)\.global|\bcp\.async\.(?:ca|cg|bulk)")
+
+
+class AbsentDriver:
+    """What Triton asks of a driver before it compiles."""
+
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+class Compiler(Card):
+    """Takes a launch through all that Triton would do on a card, short of loading the code."""
+
+    device = torch.device("cpu")
+    multiprocessors = 132
+    capture = None
+    seconds = None
+
+    def __init__(self, capability):
+        triton.runtime.driver.set_active(AbsentDriver(capability))
+        self.capability = capability
+        self.launching = Launching(graphs=True, chained=capability >= 90)
+        self.binaries = {}
+        self._cache = KernelCache()
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        def compile_only():
+            options = launch_options(self.launching.chained)
+            binary = kernel.run(*arguments, grid=grid, warmup=True, **constants, **options)
+            form = {name: str(value) for name, value in constants.items() if name.isupper()}
+            self.binaries[binary.hash] = (binary, form)
+
+        try:
+            compile_only()
+        except Exception as error:
+            self._cache.retry(kernel, error, compile_only)
+
+
+def describe(binary, form):
+    ptx = binary.asm["ptx"]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    return {
+        "kernel": binary.name,
+        "form": form,
+        "shared_bytes": binary.metadata.shared,
+        "scratch_bytes": binary.metadata.global_scratch_size,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": [name for name in TENSOR_CORE_INSTRUCTIONS if name in ptx],
+        "tma": "cp.async.bulk.tensor" in ptx,
+        "loads_ahead": "cp.async" in ptx,
+        "waits_first": 0 <= ptx.find("griddepcontrol.wait") < GLOBAL_ACCESS.search(ptx).start(),
+    }
+
+
+def empty(*size, dtype=torch.bfloat16):
+    return torch.empty(size, dtype=dtype)
+
+
+floats = functools.partial(empty, dtype=torch.float32)
+ints = functools.partial(empty, dtype=torch.int32)
+
+
+def products(card):
+    """Every tile, with the epilogues in turn."""
+    x = empty(64, 4096)
+    plain = Matrix(empty(256, 4096), None)
+    biased = Matrix(plain.weight, empty(256))
+    variants = itertools.cycle(
+        [
+            (plain, Epilogue(scale=0.2), x, x),
+            (biased, Epilogue(), x),
+            (plain, Epilogue(scale=0.5, softcap=30.0), floats(64, 256)),
+            (plain, Epilogue.gated(Activation.GELU_TANH), x),
+            (plain, Epilogue.gated(Activation.SILU), x),
+        ]
+    )
+    for tile in tiles_for(card.capability, ProductCase.of(plain, Epilogue(), x.dtype, adds=False)):
+        product(card, tile, x, *next(variants))
+
+
+def mixture_of_experts(card):
+    x = empty(64, 2880)
+    stack = Matrix(empty(32, 256, 2880), empty(32, 256))
+    choices = experts.route(card, floats(64, 32), Routing(32, 4), ints(1))
+    groups = experts.group(card, choices.experts, 32)
+    epilogue = Epilogue.gated(Activation.CLAMPED_SWISH)
+    for tile in tiles_for(card.capability, ProductCase.of(stack, epilogue, x.dtype, adds=False)):
+        experts.expert_product(card, tile, x, stack, epilogue, empty(256, 128), groups)
+    experts.weighted_sum(card, empty(256, 2880), choices.weights)
+
+
+def attention(card, spec, heads, kv_heads, head_dim, dtype=torch.bfloat16):
+    layers = (LayerSpec(spec, MlpSpec(width=1)),)
+    layout = Layout(ModelSpec(1, 1, heads, kv_heads, head_dim, 64, layers), dtype, 16, 64, 64, 1)
+    shape = attention_shape(layout, spec, SPLIT)
+    cache = empty(2, kv_heads, 64, head_dim, dtype=dtype)
+    qkv = empty(64, layout.spec.qkv_width, dtype=dtype)
+    norms = HeadNorms(floats(head_dim), floats(head_dim), 1e-6)
+    queries = rotate_and_cache(card, shape, qkv, norms, floats(64), ints(64), ints(64), cache)
+    operands = Operands(queries, cache, 0, floats(heads) if spec.has_sinks else None, queries)
+    walks = walk_tiles(card.capability, layout)
+    for tiles in itertools.product(walks, split_tiles(card.capability, layout)):
+        paged = PagedAttention(card, layout, SPLIT, AttentionTiles(*tiles))
+        sections = Sections(layout, paged.cutting, 64)
+        paged.attend(shape, operands, sections.unpack(ints(sections.most_words)).work[spec.window])
+
+
+def llama_attention(card):
+    attention(card, AttentionSpec(0.1, None), heads=32, kv_heads=8, head_dim=128)
+
+
+def other_attention(card):
+    """Gemma's heads, with all that any family adds to attention."""
+    spec = AttentionSpec(0.1, None, window=4096, softcap=50.0, has_sinks=True)
+    attention(card, spec, heads=16, kv_heads=8, head_dim=256)
+
+
+def float32(card):
+    x = floats(64, 4096)
+    matrix = Matrix(floats(256, 4096), None)
+    (tile,) = tiles_for(card.capability, ProductCase.of(matrix, Epilogue(), x.dtype, adds=False))
+    product(card, tile, x, matrix, Epilogue(), x)
+    attention(card, AttentionSpec(0.1, None), heads=8, kv_heads=2, head_dim=128, dtype=x.dtype)
+
+
+def rows_and_sampler(card):
+    x = empty(64, 4096)
+    rowwise.look_up(card, x, ints(64), 2.0, ints(64))
+    rowwise.rms_norm(card, x, floats(4096), 1e-6, x)
+    apply_epilogue(card, x, None, Epilogue(), x, x)
+    Sampler(card, floats(1, 128256)).stage.rehearse()
+
+
+PARTS = (products, mixture_of_experts, llama_attention, other_attention, float32, rows_and_sampler)
+
+
+def main(capability, *chosen_parts):
+    card = Compiler(int(capability))
+    for part in PARTS:
+        if not chosen_parts or part.__name__ in chosen_parts:
+            part(card)
+    modules = [module for name, module in sys.modules.items() if ".backends.cuda." in name]
+    names = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    report = {
+        "triton": triton.__version__,
+        "defined": sorted(names),
+        "compiled": [describe(binary, form) for binary, form in card.binaries.values()],
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
