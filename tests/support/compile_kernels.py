@@ -1,6 +1,6 @@
 """Compiles the CUDA kernels for a card that is not there, and reports on the machine code.
 
-usage: python -m tests.support.compile_kernels CAPABILITY
+usage: python -m tests.support.compile_kernels CAPABILITY [PART ...]
 """
 
 import functools
@@ -74,15 +74,15 @@ class Compiler(Card):
         triton.runtime.driver.set_active(AbsentDriver(capability))
         self.capability = capability
         self.launching = Launching(graphs=True, chained=capability >= 90)
-        self.binaries = {}
+        self.part = None
+        self.reports = {}
         self._cache = KernelCache()
 
     def launch(self, kernel, grid, *arguments, **constants):
         def compile_only():
             options = launch_options(self.launching.chained)
             binary = kernel.run(*arguments, grid=grid, warmup=True, **constants, **options)
-            form = {name: str(value) for name, value in constants.items() if name.isupper()}
-            self.binaries[binary.hash] = (binary, form)
+            self.reports[binary.hash] = describe(binary, constants) | {"part": self.part}
 
         try:
             compile_only()
@@ -90,7 +90,15 @@ class Compiler(Card):
             self._cache.retry(kernel, error, compile_only)
 
 
-def describe(binary, form):
+def left_rows(constants):
+    """The height of a product's left operand, which decides the instruction that it can use."""
+    tile = constants.get("TILE")
+    if tile is None:
+        return constants.get("QUERIES")
+    return tile.columns if tile.swapped else tile.rows
+
+
+def describe(binary, constants):
     ptx = binary.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary.asm["cubin"])
@@ -99,7 +107,8 @@ def describe(binary, form):
         usage = subprocess.check_output(command, text=True)
     return {
         "kernel": binary.name,
-        "form": form,
+        "form": {name: str(value) for name, value in constants.items() if name.isupper()},
+        "left_rows": left_rows(constants),
         "shared_bytes": binary.metadata.shared,
         "scratch_bytes": binary.metadata.global_scratch_size,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -182,28 +191,32 @@ def float32(card):
     attention(card, AttentionSpec(0.1, None), heads=8, kv_heads=2, head_dim=128, dtype=x.dtype)
 
 
-def rows_and_sampler(card):
+def rows(card):
     x = empty(64, 4096)
     rowwise.look_up(card, x, ints(64), 2.0, ints(64))
     rowwise.rms_norm(card, x, floats(4096), 1e-6, x)
     apply_epilogue(card, x, None, Epilogue(), x, x)
+
+
+def sampler(card):
     Sampler(card, floats(1, 128256)).stage.rehearse()
 
 
-PARTS = (products, mixture_of_experts, llama_attention, other_attention, float32, rows_and_sampler)
+PARTS = (products, mixture_of_experts, llama_attention, other_attention, float32, rows, sampler)
 
 
 def main(capability, *chosen_parts):
     card = Compiler(int(capability))
     for part in PARTS:
         if not chosen_parts or part.__name__ in chosen_parts:
+            card.part = part.__name__
             part(card)
     modules = [module for name, module in sys.modules.items() if ".backends.cuda." in name]
     names = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     report = {
         "triton": triton.__version__,
         "defined": sorted(names),
-        "compiled": [describe(binary, form) for binary, form in card.binaries.values()],
+        "compiled": list(card.reports.values()),
     }
     print(json.dumps(report))
 

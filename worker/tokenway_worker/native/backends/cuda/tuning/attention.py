@@ -42,7 +42,7 @@ _SPLIT_TILES = {
     9: [QueryTile(16, stages=3), QueryTile(16, stages=5), QueryTile(64, stages=3)],
     10: [QueryTile(16, stages=3), QueryTile(64, stages=3, warps=8)],
 }
-_FLOAT32_TILE = QueryTile(16, stages=1, warps=8)
+_FLOAT32_TILE = QueryTile(16, stages=2, warps=8)
 
 
 def walk_tiles(capability: int, layout: Layout) -> list[QueryTile]:

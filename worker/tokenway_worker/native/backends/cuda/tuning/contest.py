@@ -30,7 +30,9 @@ class Contest(Generic[Form]):
         if form not in self._is_admitted:
             fault = self._fault_of(form)
             if fault:
-                log.warning("a kernel form is not used", kernel=self._name, form=form, cause=fault)
+                log.warning(
+                    "a kernel form is not used", kernel=self._name, form=repr(form), cause=fault
+                )
             self._is_admitted[form] = not fault
         return self._is_admitted[form]
 
@@ -52,7 +54,9 @@ class Contest(Generic[Form]):
         admitted = [form for form in candidates if self.admits(form)]
         if not admitted:
             return self._plain
-        fastest = min(admitted, key=seconds_of)
+        seconds = {form: seconds_of(form) for form in admitted}
+        log.debug("timed kernel forms", kernel=key, seconds={repr(f): seconds[f] for f in admitted})
+        fastest = min(admitted, key=seconds.__getitem__)
         stored.put(key, repr(fastest))
         return fastest
 
