@@ -1,16 +1,48 @@
+"""`make test-gpu` and the benchmark of the host, rehearsed without a card."""
+
+import json
+import signal
+import subprocess
 import sys
 
 import pytest
 
+from benchmarks.gpu import host
+from benchmarks.gpu.plan import Decode
 from tests.support.programs import ROOT, run
 
+TOY_COMMAND = (sys.executable, "-m", "benchmarks.gpu", "--toy", "--output")
 
-def test_the_gpu_command_runs_at_toy_size():
-    pytest.importorskip("triton")
-    done = run(sys.executable, "-m", "benchmarks.gpu", "--toy", cwd=ROOT)
+
+@pytest.mark.slow
+def test_the_gpu_command_measures_every_contender_at_toy_size(tmp_path):
+    done = run(*TOY_COMMAND, tmp_path / "results.json", cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [len(line.split()) for line in done.stdout.splitlines() if line.startswith("toy ")] == [
-        7,
-        7,
-    ]
-    assert "Tests passed" in done.stdout
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert saved["seconds"].keys() == {"decode 1 x 2", "decode 2 x 2", "prefill 18"}
+    for workload, times in saved["seconds"].items():
+        assert len(times) == 4
+        assert min(times.values()) > 0
+        (line,) = [line for line in done.stdout.splitlines() if line.startswith(workload)]
+        assert line.count("(") == 4
+    assert "Tests: done" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_run_that_is_cut_short_keeps_and_shows_what_it_has(tmp_path):
+    command = [*TOY_COMMAND, tmp_path / "results.json"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("cuBLAS") for line in process.stdout)
+        process.send_signal(signal.SIGTERM)
+        shown = process.stdout.read()
+    assert process.returncode == 1
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert saved["outcomes"] == {"Ceilings": "done", "cuBLAS + FlashAttention": "interrupted"}
+    assert saved["seconds"]["prefill 18"].keys() == {"Limit"}
+    assert "GB/s" in shown
+
+
+def test_the_benchmark_of_the_host_runs():
+    times, idle_share = host.measure(Decode(3, 20), steps=4)
+    assert len(times) == 4
+    assert 0 <= idle_share <= 1

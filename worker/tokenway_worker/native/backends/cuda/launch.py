@@ -1,11 +1,24 @@
 """Where this process launches its kernels."""
 
 import functools
+import importlib
 import os
 from typing import TYPE_CHECKING
 
+from tokenway.errors import ConfigError
+
 if TYPE_CHECKING:
     from tokenway_worker.native.backends.cuda.cards.interface import Card
+
+
+def require_recent_triton() -> None:
+    """Call this before importing the rest of the backend, which an older Triton cannot load."""
+    version = importlib.import_module("triton").__version__
+    if tuple(map(int, version.split(".")[:2])) < (3, 6):
+        raise ConfigError(
+            f"device is cuda, but the kernels need Triton 3.6 or later, and this is {version}; "
+            "install torch 2.10 or later, which brings it"
+        )
 
 
 def is_interpreted() -> bool:

@@ -1,0 +1,84 @@
+"""What is measured: a model's shape, and the steps that are timed on it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tokenway_worker.native.models.rope import Rope
+from tokenway_worker.native.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+
+
+class Decode(NamedTuple):
+    """Sequences that all decode, after a prompt of `context` tokens."""
+
+    sequences: int
+    context: int
+
+    def __str__(self) -> str:
+        return f"decode {self.sequences} x {self.context}"
+
+
+class Prefill(NamedTuple):
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"prefill {self.tokens}"
+
+
+def _llama(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocab: int) -> ModelSpec:
+    head_dim = hidden // heads
+    layer = LayerSpec(AttentionSpec(head_dim**-0.5, Rope(500_000)), MlpSpec(mlp))
+    return ModelSpec(vocab, hidden, heads, kv_heads, head_dim, 2**17, (layer,) * layers)
+
+
+SHAPES = {
+    "Llama-3.1-8B": _llama(layers=32, hidden=4096, mlp=14336, heads=32, kv_heads=8, vocab=128256),
+    "Llama-3.2-3B": _llama(layers=28, hidden=3072, mlp=8192, heads=24, kv_heads=8, vocab=128256),
+    "Llama-3.2-1B": _llama(layers=16, hidden=2048, mlp=8192, heads=32, kv_heads=8, vocab=128256),
+    "toy": _llama(layers=1, hidden=16, mlp=16, heads=1, kv_heads=1, vocab=128),
+}
+
+
+def shape_for(card_bytes: int) -> str:
+    """The largest that fits with the KV pool of the largest batch."""
+    if card_bytes > 36 * 2**30:
+        return "Llama-3.1-8B"
+    if card_bytes > 20 * 2**30:
+        return "Llama-3.2-3B"
+    return "Llama-3.2-1B"
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: str
+    decodes: tuple[Decode, ...] = (
+        Decode(1, 256),
+        Decode(1, 8000),
+        Decode(64, 256),
+        Decode(256, 256),
+    )
+    prefills: tuple[Prefill, ...] = (Prefill(512), Prefill(8000))
+    steps: int = 48
+    """How many decode steps are timed."""
+    max_tokens: int = 8192
+    dtype: torch.dtype = torch.bfloat16
+    device: str = "cuda"
+
+    @property
+    def spec(self) -> ModelSpec:
+        return SHAPES[self.shape]
+
+    def mean_context(self, decode: Decode) -> int:
+        return decode.context + self.steps // 2
+
+
+TOY_PLAN = Plan(
+    "toy",
+    decodes=(Decode(1, 2), Decode(2, 2)),
+    prefills=(Prefill(18),),
+    steps=2,
+    max_tokens=32,
+    dtype=torch.float16,
+    device="cpu",
+)
