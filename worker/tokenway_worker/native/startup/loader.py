@@ -31,7 +31,7 @@ from tokenway_worker.native.startup.description import describe
 from tokenway_worker.native.startup.devices import Backend, choose_backend, choose_device
 from tokenway_worker.native.startup.memory import allocate_pool, require_room
 from tokenway_worker.native.startup.plan import ServingPlan, plan_serving
-from tokenway_worker.native.startup.self_check import check_kernels
+from tokenway_worker.native.startup.self_check import check_kernels, check_sampler
 from tokenway_worker.native.weights.sources import RandomWeights, SafetensorsWeights, Weights
 
 log = structlog.get_logger()
@@ -85,6 +85,8 @@ def _load_stepper(folder: Path, plan: ServingPlan, backend: Backend) -> Stepper:
         with _weights(folder, plan, device) as weights:
             runner.load(functools.partial(Decoder, layout, weights))
         blocks = allocate_pool(runner, plan, device)
+        if plan.options.kernels != "reference":
+            check_sampler(runner, device)
     except torch.OutOfMemoryError:
         raise ConfigError(
             "the model does not fit in the GPU's memory; try a smaller dtype, KV pool or "

@@ -29,6 +29,7 @@ from tokenway_worker.native.weights.sources import RandomWeights
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.05}
 _ROWS = 8
+_SAMPLED_ROWS = 4
 _AVOID = 'set "kernels": "reference" to serve without them'
 
 
@@ -52,7 +53,18 @@ def check_kernels(make_runner: Callable[[Layout], Runner], served: Layout, devic
             raise ServiceError(
                 "the kernels are not batch-invariant on this device; set batch_invariant to false"
             )
-        _check_sampler(runner, _last_logits(runner, whole))
+
+
+def check_sampler(runner: Runner, device: str) -> None:
+    """On the runner that will serve, since a sampler's kernels depend on the vocabulary's size."""
+    shape = (min(_SAMPLED_ROWS, runner.layout.max_sequences), runner.layout.spec.vocab_size)
+    logits = 4 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    batch = sample_batch(varied_requests(len(logits)), logits.shape[1])
+    expected = sampler.sample(logits, batch)
+    sampled = runner.sample(logits.to(device), batch)()
+    same_ids = np.array_equal(sampled.logprob_ids, expected.logprob_ids)
+    if not (same_ids and np.allclose(sampled.logprobs, expected.logprobs, atol=1e-3)):
+        raise ServiceError(f"the sampling kernels give wrong tokens on this device; {_AVOID}")
 
 
 def _small_layout(served: Layout, device: str) -> Layout:
@@ -95,12 +107,3 @@ def _check_close(logits: Tensor, expected: Tensor, layout: Layout) -> None:
     error = float(errors.quantile(0.25) if has_experts else errors.mean())
     if not error < _TOLERANCES[layout.dtype]:
         raise ServiceError(f"the kernels are {error:.1%} off on this device; {_AVOID}")
-
-
-def _check_sampler(runner: Runner, logits: Tensor) -> None:
-    batch = sample_batch(varied_requests(len(logits)), logits.shape[1])
-    expected = sampler.sample(logits.cpu().clone(), batch)
-    sampled = runner.sample(logits, batch)()
-    same_ids = np.array_equal(sampled.logprob_ids, expected.logprob_ids)
-    if not (same_ids and np.allclose(sampled.logprobs, expected.logprobs, atol=1e-3)):
-        raise ServiceError(f"the sampling kernels give wrong tokens on this device; {_AVOID}")
