@@ -87,10 +87,18 @@ def build(folder, family="Llama", shard_size="1GB", **settings):
         "eos_token_id": END,
     }
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**shape | settings)
-    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    if family == "Gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+        vision |= {"num_hidden_layers": 1, "image_size": 16, "patch_size": 8}
+        config = transformers.Gemma3Config(
+            text_config=shape | settings, vision_config=vision, mm_tokens_per_image=4
+        )
+    else:
+        config = getattr(transformers, f"{family}Config")(**shape | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:  # These start as all ones or zeros, which would hide a mix-up.
+        # These start as all ones or zeros, which would hide a mix-up.
+        if parameter.ndim == 1 or name.endswith("bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
         assert parameter.isfinite().all(), name
     model.save_pretrained(folder, max_shard_size=shard_size)

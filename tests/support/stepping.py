@@ -34,6 +34,9 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 SPLIT = 32 if INTERPRETED else 256
 CUDA_DTYPES = ["float32", "float16"] + ([] if INTERPRETED else ["bfloat16"])
 
+# Tiny models gain nothing from more, and idle threads spin.
+torch.set_num_threads(1)
+
 
 def make_runner(layout, kernels, threads=1, cuda=None):
     if kernels == "cpu":
@@ -92,6 +95,17 @@ def last_logits(runner, tokens, count):
     return runner.logits(rows).cpu().clone()
 
 
+def transformers_logits(folder, tokens):
+    import transformers
+
+    # Only its eager attention applies softcaps and sinks.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
+
+
 def random_ids(count, seed=0):
     generator = random.Random(seed)
     return [generator.randrange(3, VOCAB_SIZE - 10) for _ in range(count)]
@@ -113,14 +127,26 @@ class Result:
 
 
 class Driver:
-    def __init__(self, backend, *, blocks=256, budget=2048, overlap=False, **limits):
-        layout = backend.layout
+    def __init__(self, runner, *, blocks=256, budget=2048, overlap=False, **limits):
+        layout = runner.layout
         limits = SchedulerLimits(
             layout.max_sequences, budget, layout.block_size, windows=layout.kv.windows, **limits
         )
         self.scheduler = Scheduler(BlockPool(blocks), limits)
-        self.stepper = Stepper(self.scheduler, backend, overlap)
+        self.stepper = Stepper(self.scheduler, runner, overlap)
         self.preemptions = 0
+
+    def run_dry_once_at(self, length):
+        """The pool seems to be empty when a sequence first grows beyond `length`."""
+        tables = self.scheduler._tables
+
+        def grow(sequence, wanted):
+            if wanted > length:
+                del tables.grow
+                return False
+            return type(tables).grow(tables, sequence, wanted)
+
+        tables.grow = grow
 
     def run(self, *jobs):
         results = [Result() for _ in jobs]

@@ -55,24 +55,6 @@ def test_a_damaged_shard_is_named_with_a_tensor(tmp_path, damage):
 
 
 @pytest.mark.parametrize(
-    ("config", "named"),
-    [
-        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional.*--engine vllm"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*--engine vllm"),
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"hidden_size": "64"}, "hidden_size"),
-        ({"max_position_embeddings": 100}, "max_position_embeddings is 100"),
-    ],
-)
-def test_what_cannot_be_computed_is_refused_by_name(tiny, tmp_path, config, named):
-    folder = checkpoints.copy(tiny, tmp_path / "model", config=config)
-    with pytest.raises(ConfigError, match=named):
-        engines.native(folder, max_model_len=128, trust_remote_code=True)
-
-
-@pytest.mark.parametrize(
     ("file", "key", "value"),
     [
         ("config", "eos_token_id", "2"),
@@ -85,6 +67,31 @@ def test_what_cannot_be_computed_is_refused_by_name(tiny, tmp_path, config, name
 def test_a_mistyped_setting_of_a_checkpoint_is_named(tiny, tmp_path, file, key, value):
     folder = checkpoints.copy(tiny, tmp_path / "model", **{file: {key: value}})
     with pytest.raises(ConfigError, match=f"{key} must"):
+        engines.native(folder)
+
+
+def test_a_mistyped_shard_index_is_named(tiny, tmp_path):
+    index = {"model.safetensors.index": {"weight_map": ["model-1.safetensors"]}}
+    folder = checkpoints.copy(tiny, tmp_path / "model", **index)
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    with pytest.raises(ConfigError, match="weight_map must"):
+        engines.native(folder)
+
+
+def test_a_whole_file_wins_over_a_stale_index_and_its_shards(tiny, tmp_path):
+    shards = {DOWN: "model-00001-of-00002.safetensors", "x": "model-00002-of-00002.safetensors"}
+    index = {"model.safetensors.index": {"weight_map": shards}}
+    folder = checkpoints.copy(tiny, tmp_path / "model", **index)
+    safetensors.torch.save_file({DOWN: torch.zeros(1)}, folder / shards[DOWN])
+    assert engines.native(folder).describe()[0] == engines.native(tiny).describe()[0]
+
+
+@pytest.mark.parametrize("has_base", [True, False])
+def test_an_adapter_is_refused_by_name(tiny, tmp_path, has_base):
+    folder = checkpoints.copy(tiny, tmp_path / "model", adapter_config={"peft_type": "LORA"})
+    if not has_base:
+        (folder / "config.json").unlink()
+    with pytest.raises(ConfigError, match=r"adapter_config\.json: adapters are not supported"):
         engines.native(folder)
 
 

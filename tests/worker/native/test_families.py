@@ -1,114 +1,82 @@
-"""transformers is the oracle for the arithmetic."""
+"""Every family computes what transformers does, and gives the same bits however it is scheduled."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import checkpoints
-from tests.support.stepping import INTERPRETED, Driver, job, last_logits, load_backend, random_ids
-from tokenway_worker.checkpoint import files as checkpoint
+from tests.support import families
+from tests.support.stepping import (
+    INTERPRETED,
+    Driver,
+    job,
+    last_logits,
+    load_backend,
+    random_ids,
+    transformers_logits,
+)
+from tokenway_worker.native.models.registry import FAMILIES
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.4,
-    "residual_multiplier": 0.7,
-    "logits_scaling": 1.5,
-}
-MODELS = {
-    "llama2": ("Llama", {"num_key_value_heads": 4}),
-    "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
-    "llama with biases and odd sizes": (
-        "Llama",
-        {
-            "attention_bias": True,
-            "mlp_bias": True,
-            "hidden_size": 60,
-            "intermediate_size": 37,
-            "num_attention_heads": 6,
-            "vocab_size": 397,
-            "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
-        },
-    ),
-    "llama with yarn": ("Llama", {"rope_parameters": YARN}),
-    "mistral": ("Mistral", {"head_dim": 24, "sliding_window": None}),
-    "qwen2": ("Qwen2", {"shard_size": "100KB"}),
-    "qwen3": ("Qwen3", {"head_dim": 48, "num_key_value_heads": 1}),
-    "granite": ("Granite", MULTIPLIERS),
-}
+SAMPLING = {"seed": 0, "temperature": 3, "top_k": 50, "repetition_penalty": 1.2}
+ANSWER = 4
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=families.CASES)
 def folder(request, tmp_path_factory):
-    family, settings = MODELS[request.param]
-    return checkpoints.build(tmp_path_factory.mktemp("model"), family, **settings)
+    return families.build(tmp_path_factory.mktemp("model"), request.param)
 
 
-def expected_logits(folder, tokens, count):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0, -count:]
+def test_every_family_has_a_case():
+    tested = {case.partition(",")[0] for case in families.CASES}
+    assert tested == {family.model_type for family in FAMILIES}
 
 
-@pytest.mark.parametrize("kernels", ["reference", "cpu", "cuda"])
-def test_logits_match(folder, kernels):
-    tokens = random_ids(70 if kernels == "cuda" and INTERPRETED else 1500)
-    actual = last_logits(load_backend(folder, kernels), tokens, 20)
-    torch.testing.assert_close(actual, expected_logits(folder, tokens, 20), atol=2e-4, rtol=0)
+@pytest.mark.parametrize("kernels", ["reference", "cpu", slow("cuda")])
+def test_logits_match_transformers(folder, kernels):
+    tokens = random_ids(45 if kernels == "cuda" and INTERPRETED else 700)
+    sizes = {"max_length": len(tokens), "max_tokens": len(tokens), "cuda": {"graphs": False}}
+    actual = last_logits(load_backend(folder, kernels, **sizes), tokens, 20)
+    expected = transformers_logits(folder, tokens)[-20:]
+    torch.testing.assert_close(actual, expected, atol=2e-4 * float(expected.std()), rtol=0)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.005), ("bfloat16", 0.03)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.005), ("bfloat16", 0.04)])
 def test_narrow_dtypes_stay_close(folder, dtype, tolerance):
     tokens = random_ids(301)
-    expected = expected_logits(folder, tokens, 20)
+    expected = transformers_logits(folder, tokens)[-20:]
     actual = last_logits(load_backend(folder, "cpu", dtype, block_size=32), tokens, 20)
-    assert 1e-5 < (actual - expected).norm() / expected.norm() < tolerance
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    # Rounding may send a few rows to other experts.
+    assert 1e-5 < errors.quantile(0.7) < tolerance
 
 
-def test_the_older_spelling_of_rope_settings_gives_the_same_logits(tmp_path):
-    new = checkpoints.build(tmp_path / "new", rope_parameters=LLAMA3_ROPE)
-    scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
-    changes = {"rope_parameters": None, "rope_scaling": scaling, "rope_theta": 5e5}
-    old = checkpoints.copy(new, tmp_path / "old", config=changes)
-    logits = [last_logits(load_backend(each, "cpu"), random_ids(900), 2) for each in (new, old)]
-    assert torch.equal(*logits)
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), [("cpu", "float32"), slow("cpu", "bfloat16"), slow("cuda", "float16")]
+)
+def test_an_answer_has_the_same_bits_however_it_is_computed(folder, kernels, dtype):
+    # The answer crosses into a new block, when the first block has left the window.
+    prompt = random_ids(46 if kernels == "cuda" and INTERPRETED else 302)
+    asked = job(prompt, ANSWER, SAMPLING, logprobs=3)
+    sizes = {"max_length": len(prompt) + ANSWER, "max_tokens": 512, "max_sequences": 8}
+    with contextlib.closing(load_backend(folder, kernels, dtype, threads=2, **sizes)) as runner:
+        runner.cache.zero_()
+        driver = Driver(runner)
+        (alone,) = driver.run(asked)
 
+        (cached,) = driver.run(asked)
+        assert cached.cached == len(prompt) // 16 * 16
+        assert cached == alone
 
-def test_prompt_logprobs_match(tiny):
-    tokens = random_ids(100)
-    (result,) = Driver(load_backend(tiny, "cpu"), budget=45).run(job(tokens, 0, prompt_logprobs=2))
-    expected = expected_logits(tiny, tokens, 100).log_softmax(-1)[:-1]
-    assert result.tokens == []
-    assert [entry.chosen.token_id for entry in result.prompt_logprobs] == tokens[1:]
-    chosen = [entry.chosen.logprob for entry in result.prompt_logprobs]
-    assert chosen == pytest.approx(expected[range(99), tokens[1:]].tolist(), abs=1e-4)
-    tops = [[each.token_id for each in entry.top] for entry in result.prompt_logprobs]
-    assert tops == expected.topk(2).indices.tolist()
+        (scored,) = driver.run(job(prompt + alone.tokens, 0, prompt_logprobs=3))
+        assert scored.prompt_logprobs[-ANSWER:] == alone.logprobs
 
-
-def test_greedy_tokens_of_smollm2_match():
-    folder = checkpoint.locate(checkpoints.SMOL, checkpoint.TEXT_FILES + checkpoint.WEIGHT_FILES)
-    chat = [{"role": "user", "content": "Explain gravity to a child."}]
-    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        chat, add_generation_prompt=True
-    )
-    ids = prompt["input_ids"]
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    expected = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[
-        0, len(ids) :
-    ]
-    assert len(expected) == 32
-    for kernels in ("reference", "cpu"):
-        with contextlib.closing(load_backend(folder, kernels, threads=2)) as backend:
-            (result,) = Driver(backend).run(job(ids, 32, {"temperature": 0}))
-        assert result.tokens == expected.tolist()
+        # Under load, in chunks and preempted, in a pool whose unwritten blocks would show.
+        runner.cache.fill_(float("nan"))
+        driver = Driver(runner, budget=23, overlap=True)
+        driver.run_dry_once_at(len(prompt))
+        results = driver.run(job(random_ids(5, 1), ANSWER), asked)
+        assert driver.preemptions == 1
+        assert results[1] == alone

@@ -13,6 +13,7 @@ from tests.support.stepping import (
     job,
     load_backend,
     random_ids,
+    transformers_logits,
 )
 
 SAMPLING = {
@@ -23,7 +24,7 @@ SAMPLING = {
     "presence_penalty": 0.3,
 }
 BACKENDS = [("cpu", dtype) for dtype in ("float32", "float16", "bfloat16")]
-BACKENDS += [("cuda", dtype) for dtype in CUDA_DTYPES]
+BACKENDS += [pytest.param(("cuda", dtype), marks=pytest.mark.slow) for dtype in CUDA_DTYPES]
 
 
 @dataclasses.dataclass
@@ -121,3 +122,15 @@ def test_prompt_logprobs_skip_the_cache_and_come_once_across_preemption(tiny):
     _, preempted = squeezed.run(job(random_ids(14, 1), 20), job(prompt, 3, prompt_logprobs=1))
     assert squeezed.preemptions > 0
     assert preempted == whole
+
+
+def test_prompt_logprobs_match_transformers(tiny):
+    tokens = random_ids(100)
+    (result,) = Driver(load_backend(tiny, "cpu"), budget=45).run(job(tokens, 0, prompt_logprobs=2))
+    expected = transformers_logits(tiny, tokens).log_softmax(-1)[:-1]
+    assert result.tokens == []
+    assert [entry.chosen.token_id for entry in result.prompt_logprobs] == tokens[1:]
+    chosen = [entry.chosen.logprob for entry in result.prompt_logprobs]
+    assert chosen == pytest.approx(expected[range(99), tokens[1:]].tolist(), abs=1e-4)
+    tops = [[each.token_id for each in entry.top] for entry in result.prompt_logprobs]
+    assert tops == expected.topk(2).indices.tolist()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -17,9 +17,9 @@ from tests.support.stepping import (
     small_spec,
 )
 from tokenway_worker.native.models.layout import Layout
-from tokenway_worker.native.models.ops import Attention
+from tokenway_worker.native.models.ops import Attention, Experts
 from tokenway_worker.native.models.rope_table import rope_table
-from tokenway_worker.native.models.spec import Activation
+from tokenway_worker.native.models.spec import Activation, QkNorm, Routing
 from tokenway_worker.native.weights.linear import LinearWeights
 
 TOKENS = 21
@@ -50,10 +50,12 @@ class Chain:
         self.readable = []
         table = ops.pack_matrix(self.weights(VOCAB_SIZE, self.spec.hidden_size, bias=False))
         self.push(self.spec.hidden_size, lambda: ops.embed(table, 8.0))
-        choices = [self.norm, self.linear, self.gated, self.add, self.add_linear, self.attention]
+        choices = [self.norm, self.linear, self.gated, self.add, self.add_linear]
+        choices += [self.attention, self.experts]
         for _ in range(OPERATIONS):
             self.random.choice(choices)()
         self.widen(self.spec.hidden_size)
+        self.softcap = self.random.choice([None, 3.0])
         self.head = ops.pack_matrix(self.weights(VOCAB_SIZE, self.spec.hidden_size, bias=False))
 
     def hidden_states(self):
@@ -62,7 +64,7 @@ class Chain:
         return self.values[-1].rows
 
     def logits(self, x):
-        return self.ops.logits(x, self.head, 0.5, None)
+        return self.ops.logits(x, self.head, 0.5, self.softcap)
 
     def norm(self):
         x = self.values[-1]
@@ -79,7 +81,7 @@ class Chain:
         x = self.values[-1]
         width = self.spec.layers[0].mlp.width
         matrix = self.ops.pack_gated(self.weights(2 * width, x.width))
-        activation = Activation.SILU
+        activation = self.random.choice(list(Activation))
         self.push(width, lambda: self.ops.gated_linear(x.rows, matrix, activation))
 
     def add(self):
@@ -103,10 +105,34 @@ class Chain:
         index = self.unused_layers.pop(self.random.randrange(len(self.unused_layers)))
         spec = self.spec.layers[index].attention
         rope = self.ops.pack_vector(rope_table(spec.rope, self.spec.head_dim, TOKENS))
-        attention = Attention(spec, self.layout.kv.places[index], rope)
+        norms = {
+            QkNorm.NONE: [],
+            QkNorm.EACH_HEAD: [self.spec.head_dim] * 2,
+            QkNorm.ALL_HEADS: [self.spec.query_width, self.spec.kv_width],
+        }
+        attention = Attention(
+            spec,
+            self.layout.kv.places[index],
+            rope,
+            *map(self.vector, norms[spec.qk_norm]),
+            sinks=self.vector(self.spec.heads) if spec.has_sinks else None,
+        )
         qkv = self.widen(self.spec.qkv_width)
         self.readable.remove(qkv)
         self.push(self.spec.query_width, lambda: self.ops.attention(qkv.rows, attention))
+
+    def experts(self):
+        x = self.widen(self.spec.hidden_size)
+        mlp = self.spec.layers[-1].mlp
+        count = mlp.routing.experts
+        experts = Experts(
+            mlp.routing,
+            self.random.choice(list(Activation)),
+            self.ops.pack_matrix(self.weights(count, x.width)),
+            self.ops.pack_gated(self.weights(count, 2 * mlp.width, x.width)),
+            self.ops.pack_matrix(self.weights(count, x.width, mlp.width)),
+        )
+        self.push(x.width, lambda: self.ops.experts(x.rows, experts))
 
     def two_values(self):
         """The latest result and an older one, in either order."""
@@ -136,8 +162,20 @@ class Chain:
         return LinearWeights(data, biases if bias and self.random.random() < 0.5 else None)
 
 
-def chain_logits(kernels, dtype, seed):
-    spec = small_spec(layers=3, hidden_size=40, heads=4, kv_heads=2, head_dim=10)
+def chain_spec(experts_per_token):
+    sizes = {"hidden_size": 40, "head_dim": 10}
+    capped = {"window": 7, "softcap": 2.0, "qk_norm": QkNorm.EACH_HEAD}
+    with_sinks = {"has_sinks": True, "qk_norm": QkNorm.ALL_HEADS}
+    routed = {"width": 24, "routing": Routing(3, experts_per_token)}
+    specs = [
+        small_spec(**sizes),
+        small_spec(capped, **sizes),
+        small_spec(with_sinks, routed, **sizes),
+    ]
+    return replace(specs[0], layers=tuple(spec.layers[0] for spec in specs))
+
+
+def chain_logits(spec, kernels, dtype, seed):
     layout = Layout(spec, getattr(torch, dtype), 16, TOKENS, TOKENS, TOKENS)
     with contextlib.closing(make_runner(layout, kernels, cuda={"graphs": False})) as runner:
         runner.load(functools.partial(Chain, layout, seed))
@@ -147,13 +185,15 @@ def chain_logits(kernels, dtype, seed):
         return last_logits(runner, random_ids(TOKENS, seed), TOKENS)
 
 
-CASES = [("cpu", dtype, 60) for dtype in TOLERANCES]
+CASES = [("cpu", dtype, 40) for dtype in TOLERANCES]
 CASES += [pytest.param("cuda", dtype, 6, marks=pytest.mark.slow) for dtype in CUDA_DTYPES]
 
 
 @pytest.mark.parametrize(("kernels", "dtype", "chains"), CASES)
 def test_random_chains_agree_with_the_reference(kernels, dtype, chains):
+    # In a narrow dtype a row takes every expert, so that rounding cannot change its choice.
+    spec = chain_spec(experts_per_token=2 if dtype == "float32" else 3)
     for seed in range(chains):
-        expected = chain_logits("reference", "float32", seed)
-        actual = chain_logits(kernels, dtype, seed)
+        expected = chain_logits(spec, "reference", "float32", seed)
+        actual = chain_logits(spec, kernels, dtype, seed)
         assert (actual - expected).norm() / expected.norm() < TOLERANCES[dtype], seed

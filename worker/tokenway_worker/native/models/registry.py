@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tokenway.errors import quoted
 from tokenway_worker.native.models.config import Config, unsupported
+from tokenway_worker.native.models.families.common import refuse_unknown_arithmetic
 from tokenway_worker.native.models.spec import ModelSpec
 
 
@@ -25,6 +26,23 @@ FAMILIES = (
     Family("qwen2", "Qwen2ForCausalLM", "Qwen2 and 2.5"),
     Family("qwen3", "Qwen3ForCausalLM", "Qwen3"),
     Family("granite", "GraniteForCausalLM", "Granite"),
+    Family("gemma2", "Gemma2ForCausalLM", "Gemma 2"),
+    Family("gemma3_text", "Gemma3ForCausalLM", "Gemma 3"),
+    Family("gemma3", "Gemma3ForConditionalGeneration", "Gemma 3 multimodal, for text"),
+    Family("phi3", "Phi3ForCausalLM", "Phi-3 and Phi-4"),
+    Family("olmo2", "Olmo2ForCausalLM", "OLMo 2", "allenai/OLMo-2-0425-1B-Instruct"),
+    Family("olmo3", "Olmo3ForCausalLM", "OLMo 3"),
+    Family("smollm3", "SmolLM3ForCausalLM", "SmolLM3"),
+    Family("glm4", "Glm4ForCausalLM", "GLM-4"),
+    Family("mixtral", "MixtralForCausalLM", "Mixtral"),
+    Family("qwen3_moe", "Qwen3MoeForCausalLM", "Qwen3-MoE"),
+    Family(
+        "granitemoe",
+        "GraniteMoeForCausalLM",
+        "GraniteMoE",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+    ),
+    Family("gpt_oss", "GptOssForCausalLM", "gpt-oss, with float weights"),
 )
 
 
@@ -32,11 +50,7 @@ def read_spec(values: Mapping[str, object]) -> ModelSpec:
     """Raises `ConfigError`, with the cause, for a model that the engine cannot compute."""
     config = Config(values)
     family = find_family(values)
-    if config.get("quantization_config"):
-        raise unsupported("quantized weights (quantization_config)")
-    config.refuse("per_layer_config", "use_bidirectional_attention")
-    if config.get("is_causal") is False:
-        raise unsupported("is_causal set to false")
+    refuse_unknown_arithmetic(config)
     module = importlib.import_module(f"{__package__}.families.{family.model_type}")
     spec: ModelSpec = module.read(config)
     return spec

@@ -25,6 +25,8 @@ def rope_settings(config: Config, layer_type: str | None = None) -> Config:
     """
     sections = [config.section("rope_parameters")]
     if layer_type:
+        if sections[0].has("rope_type") or sections[0].has("rope_theta"):
+            raise config.invalid("rope_parameters", "keyed by layer type in this family")
         sections = [sections[0].section(layer_type)]
     if layer_type in (None, "full_attention"):
         sections.append(config.section("rope_scaling"))

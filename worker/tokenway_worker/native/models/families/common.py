@@ -30,6 +30,15 @@ _ACTIVATIONS = {
 }
 
 
+def refuse_unknown_arithmetic(config: Config) -> None:
+    """The keys with which transformers changes any family, and the engine does not."""
+    if config.get("quantization_config"):
+        raise unsupported("quantized weights (quantization_config)")
+    config.refuse("per_layer_config", "use_bidirectional_attention")
+    if config.get("is_causal") is False:
+        raise unsupported("is_causal set to false")
+
+
 def read_model(config: Config, layers: Iterable[LayerSpec]) -> ModelSpec:
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
@@ -101,10 +110,10 @@ def with_window(attention: AttentionSpec, config: Config, layer_type: str) -> At
     return replace(attention, window=config.optional_count("sliding_window"))
 
 
-def read_mlp(config: Config, activation_key: str = "hidden_act") -> MlpSpec:
-    name = str(config.get(activation_key) or "silu")
+def read_mlp(config: Config, key: str = "hidden_act", default: str = "silu") -> MlpSpec:
+    name = str(config.get(key) or default)
     if name not in _ACTIVATIONS:
-        raise unsupported(f"{activation_key} {quoted(name)}")
+        raise unsupported(f"{key} {quoted(name)}")
     return MlpSpec(config.count("intermediate_size"), _ACTIVATIONS[name])
 
 
