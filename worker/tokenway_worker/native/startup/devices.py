@@ -60,11 +60,12 @@ def _cuda_backend(options: EngineOptions) -> Backend:
     if importlib.util.find_spec("triton") is None:
         _require_gpu()
         raise ConfigError("device is cuda, but Triton is not installed: pip install triton")
-    from tokenway_worker.native.backends.cuda.launch import is_interpreted
+    from tokenway_worker.native.backends.cuda.launch import is_interpreted, require_recent_triton
 
     if not is_interpreted():
         _require_gpu()
         _require_c_compiler()
+    require_recent_triton()
     from tokenway_worker.native.backends.cuda.runner import CudaRunner
 
     make_runner = functools.partial(
