@@ -1,7 +1,10 @@
-"""Compiling chat templates as transformers does, in Jinja's sandbox."""
+"""Compiling and running chat templates as transformers does, in Jinja's sandbox and on a budget."""
 
 import json
 import os
+from collections.abc import Iterable, Mapping, Sized
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +16,59 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenway.errors import ConfigError, quoted
 from tokenway_common.config.reading.files import read_text
+
+
+@dataclass(slots=True)
+class Budget:
+    """What one rendering may take. A caller's input decides how often a template loops."""
+
+    iterations: int
+    characters: int
+
+
+class OverBudget(Exception):
+    pass
+
+
+_budget: ContextVar[Budget] = ContextVar("budget")
+
+
+def compile_template(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.filters["_charged"] = _charged
+    try:
+        tree = environment.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, "_charged", [], [], None, None, lineno=loop.lineno)
+        tree.set_environment(environment)
+        return environment.from_string(tree, globals={"raise_exception": _refuse})
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"chat_template: line {error.lineno}: {error.message}") from None
+
+
+def render_template(
+    template: jinja2.Template, variables: Mapping[str, object], budget: Budget
+) -> str:
+    """Raises `OverBudget`, or whatever the template does."""
+    token = _budget.set(budget)
+    try:
+        return _joined(template.generate(variables))
+    finally:
+        _budget.reset(token)
+
+
+def read_template_option(value: str) -> str:
+    """The `chat_template` option is the path of a template, or the template itself."""
+    source = value
+    if os.path.exists(value):
+        source = read_text(Path(value))
+    elif "{" not in value:
+        raise ConfigError(f"chat_template: {quoted(value)} is neither a file nor a template")
+    compile_template(source)
+    return source
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -29,27 +85,32 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    if encoder.indent:  # Indenting can make a deep value a hundred times as long.
+        return _joined(encoder.iterencode(value))
+    return encoder.encode(value)
 
 
-def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    try:
-        return environment.from_string(source, globals={"raise_exception": _refuse})
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(f"chat_template: line {error.lineno}: {error.message}") from None
+@jinja2.pass_context  # Or Jinja would run it while compiling, for a constant list.
+def _charged(_context: object, items: Iterable[object]) -> Iterable[object]:
+    """Charge a loop's iterations to the budget."""
+    if not isinstance(items, Sized):
+        items = list(items)
+    budget = _budget.get()
+    budget.iterations -= len(items)
+    if budget.iterations < 0:
+        raise OverBudget("it loops too often")
+    return items
 
 
-def read_template_option(value: str) -> str:
-    """The `chat_template` option is the path of a template, or the template itself."""
-    if os.path.exists(value):
-        value = read_text(Path(value))
-    elif "{" not in value:
-        raise ConfigError(f"chat_template: {quoted(value)} is neither a file nor a template")
-    compile_template(value)
-    return value
+def _joined(pieces: Iterable[str]) -> str:
+    room = _budget.get().characters
+    kept = []
+    for piece in pieces:
+        room -= len(piece)
+        if room < 0:
+            raise OverBudget("the prompt grows too long")
+        kept.append(piece)
+    return "".join(kept)

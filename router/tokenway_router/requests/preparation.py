@@ -11,32 +11,35 @@ from tokenway.errors import Reason, invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
-from tokenway_common.link.job_rules import (
-    check_count,
-    check_job,
-    check_prompt_length,
-)
+from tokenway_common.link.job_rules import check_count, check_job, check_prompt_length
 from tokenway_router.access.tenants import Tenant
 from tokenway_router.models.version import ModelVersion
-from tokenway_router.text.formats.reasoning import OPEN_TAG
-from tokenway_router.text.formats.tool_calls import forcing_grammar
+from tokenway_router.text.answer_shape import (
+    AnswerShape,
+    chat_shape,
+    first_release_shape,
+    plain_shape,
+)
 
+_CALLS_PER_MESSAGE = 128
+_CHOICE_OPTIONS = 16_384
 _LAST_TEMPLATE_TIME = 2**36
+# What takes as long as this many bytes of text.
 _BYTES_PER_MESSAGE = 256
+_BYTES_PER_RESUMED_TOKEN = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
+    """A request with nothing left to default. The choices of one call may share all but `job`
+    and `state`."""
+
     model: ModelVersion
     job: link.Job
     state: link.ResumeState
     stops: list[str]
     is_chat: bool
-    reasoning: str | None
-    """"open" if the prompt has opened a `<think>` section, "possible" if the answer may."""
-    tool_names: frozenset[str]
-    """The tools whose calls are to be parsed."""
-    single_call: bool
+    shape: AnswerShape
 
 
 def check_sizes(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
@@ -44,14 +47,9 @@ def check_sizes(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
     kind = request.WhichOneof("input")
     if kind is None:
         raise invalid("the request has no input: set prompt, token_ids or chat")
-    check_count("messages", len(request.chat.messages), limits.CHAT_MESSAGES)
-    check_count("tools", len(request.chat.tools), limits.TOOLS)
-    if max(len(request.prompt.encode()), request.chat.ByteSize()) > limits.INPUT_BYTES:
-        raise invalid(
-            f"{kind} is larger than the limit of {limits.INPUT_BYTES} bytes",
-            field=kind,
-            reason=Reason.TOO_LARGE,
-        )
+    if kind == "chat":
+        _check_chat_counts(request.chat)
+    _check_bytes(kind, len(request.prompt.encode()) + request.chat.ByteSize(), limits.INPUT_BYTES)
     if isinstance(request, pb.TokenizeRequest):
         return
     if len(request.request_id.encode()) > limits.REQUEST_ID_BYTES:
@@ -60,26 +58,40 @@ def check_sizes(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
         )
     check_count("token_ids", len(request.token_ids.ids), limits.TOKEN_IDS)
     check_count("resume.token_ids", len(request.resume.token_ids), limits.TOKEN_IDS)
+    check_count("logit_bias", len(request.sampling.logit_bias), limits.LOGIT_BIASES)
     check_count("stop", len(request.stopping.stop), limits.STOP_TEXTS)
     check_count("stop_token_ids", len(request.stopping.stop_token_ids), limits.STOP_TOKEN_IDS)
     if not all(0 < len(stop) <= limits.STOP_TEXT_LENGTH for stop in request.stopping.stop):
         raise invalid(
             f"each stop must have 1 to {limits.STOP_TEXT_LENGTH} characters", field="stop"
         )
+    if request.HasField("constraint"):
+        check_count("constraint.choice", len(request.constraint.choice.options), _CHOICE_OPTIONS)
+        _check_bytes("constraint", request.constraint.ByteSize(), limits.CONSTRAINT_BYTES)
 
 
 def work_size(request: pb.GenerateRequest | pb.TokenizeRequest) -> int:
     """The bytes of text that take about as long to prepare as this request."""
-    return request.ByteSize() + _BYTES_PER_MESSAGE * len(request.chat.messages)
+    size = request.ByteSize()
+    for message in request.chat.messages:
+        size += _BYTES_PER_MESSAGE * (1 + len(message.tool_calls))
+    if isinstance(request, pb.GenerateRequest):
+        size += _BYTES_PER_RESUMED_TOKEN * len(request.resume.token_ids)
+    return size
 
 
 def tokenize(request: pb.TokenizeRequest, model: ModelVersion) -> pb.TokenizeResponse:
-    text, style, is_chat = model.text, model.config.prompt_format, request.HasField("chat")
-    source = text.render(request.chat, style, int(time.time())) if is_chat else request.prompt
+    style = model.config.prompt_format
+    is_chat = request.HasField("chat")
+    prompt = request.prompt
+    if is_chat:
+        prompt = model.text.render(request.chat, style, int(time.time()))
     if request.HasField("add_special_tokens"):
-        ids = text.encode(source, request.add_special_tokens)
+        ids = model.text.encode(prompt, request.add_special_tokens)
+    elif is_chat:
+        ids = model.text.encode_chat(prompt, style, context=None)
     else:
-        ids = text.encode_chat(source, style, None) if is_chat else text.encode(source, True)
+        ids = model.text.encode(prompt, add_special_tokens=True)
     return pb.TokenizeResponse(token_ids=ids, max_model_len=model.limits.max_model_len)
 
 
@@ -90,7 +102,8 @@ def read_resume_state(request: pb.GenerateRequest) -> link.ResumeState | None:
         state = link.ResumeState.FromString(request.resume.state)
     except DecodeError:
         state = link.ResumeState()
-    if not (state.weights_digest and 0 <= state.template_time < _LAST_TEMPLATE_TIME):
+    is_sound = state.weights_digest and not state.sampling.logit_bias
+    if not (is_sound and 0 <= state.template_time < _LAST_TEMPLATE_TIME):
         raise invalid("resume.state is not one that a router has given out", field="resume.state")
     return state
 
@@ -98,23 +111,17 @@ def read_resume_state(request: pb.GenerateRequest) -> link.ResumeState | None:
 def prepare(
     request: pb.GenerateRequest, model: ModelVersion, tenant: Tenant, state: link.ResumeState | None
 ) -> Prepared:
+    """`state` is that of the answer to resume. Call this off the event loop."""
     now = state.template_time if state else int(time.time())
-    job = link.Job(
-        generated_ids=request.resume.token_ids,
-        min_tokens=request.stopping.min_tokens,
-        logprobs=request.logprobs if request.HasField("logprobs") else None,
-        priority=request.priority,
-        tenant=tenant.name,
-        cache_salt=tenant.cache_salt,
-        unseeded=not request.sampling.HasField("seed"),
-    )
-    if request.HasField("prompt_logprobs") and not request.resume.token_ids:
-        job.prompt_logprobs = request.prompt_logprobs
-    rendered = _add_prompt(job, request, model, now)
+    job = _new_job(request, tenant)
+    chat_prompt = _add_prompt(job, request, model, now)
+    shape = _shape(request, model, chat_prompt, state)
+
     digest = hashlib.sha256(pb.TokenIds(ids=job.prompt_ids).SerializeToString()).digest()[:8]
     if state is None:
         state = _new_state(request, model, len(job.prompt_ids))
-        state.template_time, state.prompt_digest = now, digest
+        state.template_time = now
+        state.prompt_digest = digest
     elif state.prompt_digest != digest:
         raise invalid(
             "resume.state belongs to another prompt; send the same request again",
@@ -123,89 +130,132 @@ def prepare(
     job.sampling.CopyFrom(state.sampling)
     job.sampling.logit_bias.update(request.sampling.logit_bias)
     job.max_tokens = state.max_tokens
-    _add_constraint(job, request)
-    stops = _add_stops(job, request, model)
-    check_job(job, model.limits)
 
-    chat, reasoning = request.chat, None
-    if request.HasField("chat") and model.text.templates.has_reasoning:
-        reasoning = "open" if rendered.rstrip().endswith(OPEN_TAG) else "possible"
-    parses_tools = chat.tool_choice.mode != pb.TOOL_MODE_NONE and not request.HasField("constraint")
-    return Prepared(
-        model,
-        job,
-        state,
-        stops,
-        is_chat=request.HasField("chat"),
-        reasoning=None if job.HasField("constraint") else reasoning,
-        tool_names=frozenset(tool.name for tool in chat.tools if parses_tools),
-        single_call=chat.tool_choice.single_call,
+    if shape.constraint is not None:
+        if request.stopping.ignore_eos:
+            raise invalid(
+                "ignore_eos cannot be combined with a constraint, which ends the answer",
+                field="ignore_eos",
+            )
+        job.constraint.CopyFrom(shape.constraint)
+    stops = list(dict.fromkeys([*request.stopping.stop, *model.config.stop]))
+    job.stop_token_ids.extend(_stop_ids(request, model, stops, shape))
+    check_job(job, model.limits)
+    return Prepared(model, job, state, stops, request.HasField("chat"), shape)
+
+
+def _check_chat_counts(chat: pb.Chat) -> None:
+    check_count("messages", len(chat.messages), limits.CHAT_MESSAGES)
+    check_count("tools", len(chat.tools), limits.TOOLS)
+    check_count("tool_choice.allowed", len(chat.tool_choice.allowed), limits.TOOLS)
+    for index, message in enumerate(chat.messages):
+        check_count(f"messages[{index}].tool_calls", len(message.tool_calls), _CALLS_PER_MESSAGE)
+
+
+def _check_bytes(field: str, size: int, limit: int) -> None:
+    if size > limit:
+        message = f"{field} is larger than the limit of {limit} bytes"
+        raise invalid(message, field=field, reason=Reason.TOO_LARGE)
+
+
+def _new_job(request: pb.GenerateRequest, tenant: Tenant) -> link.Job:
+    job = link.Job(
+        generated_ids=request.resume.token_ids,
+        min_tokens=request.stopping.min_tokens,
+        priority=request.priority,
+        tenant=tenant.name,
+        cache_salt=tenant.cache_salt,
+        unseeded=not request.sampling.HasField("seed"),
     )
+    if request.HasField("logprobs"):
+        job.logprobs = request.logprobs
+    if request.HasField("prompt_logprobs") and not request.resume.token_ids:
+        job.prompt_logprobs = request.prompt_logprobs
+    return job
 
 
 def _add_prompt(job: link.Job, request: pb.GenerateRequest, model: ModelVersion, now: int) -> str:
-    """Returns the text of a chat."""
-    context, style, rendered = model.limits.max_model_len, model.config.prompt_format, ""
+    """Returns the text of a chat's prompt."""
+    context = model.limits.max_model_len
+    chat_prompt = ""
     if request.HasField("chat"):
-        rendered = model.text.render(request.chat, style, now)
-        job.prompt_ids.extend(model.text.encode_chat(rendered, style, context))
+        style = model.config.prompt_format
+        chat_prompt = model.text.render(request.chat, style, now)
+        job.prompt_ids.extend(model.text.encode_chat(chat_prompt, style, context))
     elif request.prompt:
         job.prompt_ids.extend(model.text.encode(request.prompt, True, context))
     else:
         job.prompt_ids.MergeFrom(request.token_ids.ids)
     check_prompt_length(len(job.prompt_ids), context)
-    return rendered
+    return chat_prompt
 
 
-def _new_state(request: pb.GenerateRequest, model: ModelVersion, prompt: int) -> link.ResumeState:
+def _shape(
+    request: pb.GenerateRequest, model: ModelVersion, prompt: str, state: link.ResumeState | None
+) -> AnswerShape:
+    constraint = _constraint(request)
+    if not request.HasField("chat"):
+        return plain_shape(constraint)
+    is_forced = request.chat.tool_choice.mode == pb.TOOL_MODE_REQUIRED
+    if state and not state.version and (is_forced or constraint is not None):
+        return first_release_shape(model.text, request.chat, constraint)
+    return chat_shape(model.text, request.chat, prompt, constraint)
+
+
+def _constraint(request: pb.GenerateRequest) -> pb.Constraint | None:
+    if not request.HasField("constraint"):
+        return None
+    kind = request.constraint.WhichOneof("kind")
+    if kind is None:
+        raise invalid(
+            "constraint is empty: set json_schema, regex, grammar or choice", field="constraint"
+        )
+    if kind == "choice" and not request.constraint.choice.options:
+        raise invalid("constraint.choice needs at least one option", field="constraint.choice")
+    return request.constraint
+
+
+def _new_state(
+    request: pb.GenerateRequest, model: ModelVersion, prompt_tokens: int
+) -> link.ResumeState:
     sampling = model.default_sampling()
     sampling.seed = secrets.randbits(53)
     sampling.MergeFrom(request.sampling)
     sampling.ClearField("logit_bias")
-    max_tokens = request.stopping.max_tokens
-    if not request.stopping.HasField("max_tokens"):
-        room = max(1, model.limits.max_request_tokens - prompt)
-        default = model.config.sampling.max_new_tokens or model.text.default_max_tokens or room
-        max_tokens = min(room, max(default, request.stopping.min_tokens))
+    if sampling.top_p == 0 and sampling.top_k >= -1:  # Engines say "only the likeliest" so.
+        sampling.top_p = 1
+        sampling.top_k = 1
     return link.ResumeState(
         model=model.name,
+        version=model.id,
         weights_digest=model.limits.weights_digest,
         sampling=sampling,
-        max_tokens=max_tokens,
+        max_tokens=_max_tokens(request.stopping, model, prompt_tokens),
         reproducible=True,
     )
 
 
-def _add_constraint(job: link.Job, request: pb.GenerateRequest) -> None:
-    choice = request.chat.tool_choice
-    if request.HasField("constraint"):
-        if request.constraint.WhichOneof("kind") is None:
-            raise invalid(
-                "constraint is empty: set json_schema, regex, grammar or choice", field="constraint"
-            )
-        if choice.mode == pb.TOOL_MODE_REQUIRED:
-            raise invalid(
-                "a constraint cannot be combined with a tool_choice that forces a call",
-                field="constraint",
-            )
-        job.constraint.CopyFrom(request.constraint)
-    elif choice.mode == pb.TOOL_MODE_REQUIRED:
-        tools = [tool for tool in request.chat.tools if choice.name in ("", tool.name)]
-        job.constraint.grammar = forcing_grammar(tools)
-    if job.HasField("constraint") and request.stopping.ignore_eos:
-        raise invalid(
-            "ignore_eos cannot be combined with a constraint, which ends the answer",
-            field="ignore_eos",
-        )
+def _max_tokens(stopping: pb.Stopping, model: ModelVersion, prompt_tokens: int) -> int:
+    room = max(1, model.limits.max_request_tokens - prompt_tokens)
+    if not stopping.HasField("max_tokens"):
+        default = model.config.sampling.max_new_tokens or model.text.default_max_tokens or room
+        return min(room, max(default, stopping.min_tokens))
+    if stopping.fit_max_tokens:
+        return min(room, stopping.max_tokens)
+    return stopping.max_tokens
 
 
-def _add_stops(job: link.Job, request: pb.GenerateRequest, model: ModelVersion) -> list[str]:
-    """Returns the stop texts. Special tokens have no text in an answer, so they stop by id."""
-    special_ids = model.text.vocabulary.special_ids
-    stops = list(dict.fromkeys([*request.stopping.stop, *model.config.stop]))
-    stop_ids = {*request.stopping.stop_token_ids}
-    stop_ids.update(special_ids[stop] for stop in stops if stop in special_ids)
+def _stop_ids(
+    request: pb.GenerateRequest, model: ModelVersion, stops: list[str], shape: AnswerShape
+) -> list[int]:
+    # A special token has no text in an answer, so it stops by its id.
+    spellings = list(stops)
+    model_ids: set[int] = set()
     if not request.stopping.ignore_eos:
-        stop_ids |= model.text.eos_token_ids
-    job.stop_token_ids.extend(sorted(stop_ids))
-    return stops
+        model_ids.update(model.text.eos_token_ids)
+        spellings += shape.format.end_tags if shape.format else ()
+    special_ids = model.text.vocabulary.special_ids
+    model_ids.update(special_ids[each] for each in spellings if each in special_ids)
+    # A fine-tune's tokenizer may have tokens that its weights do not.
+    possible = {token_id for token_id in model_ids if token_id < model.limits.vocab_size}
+    return sorted(possible.union(request.stopping.stop_token_ids))

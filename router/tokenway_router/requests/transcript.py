@@ -1,5 +1,7 @@
-"""An answer's text and its end, as a function of its ids alone. That makes resuming exact."""
+"""An answer's parts and its end, as a function of its ids alone. That makes resuming exact."""
 
+import hashlib
+from collections import deque
 from collections.abc import Iterable
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
@@ -7,53 +9,72 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.requests.preparation import Prepared
-from tokenway_router.text.formats.reasoning import ReasoningParser
-from tokenway_router.text.formats.tool_calls import ToolCallParser
-from tokenway_router.text.scanner import Scanner
+from tokenway_router.text.answer_parser import AnswerParser
+from tokenway_router.text.parsing.answer import Kind, Part
+from tokenway_router.text.stop_scanner import StopScanner
 from tokenway_router.text.tokenizing.detokenizer import new_detokenizer
 
 Events = RepeatedCompositeFieldContainer[pb.GenerateResponse]
 _TOKENS_PER_DELTA = 256
+_LOGPROBS_PER_TAKE = 2000
+_CONTEXT_TOKENS = 16
 
 
 class Transcript:
-    """Tokens that the client has not taken yet are merged into one delta."""
+    """Turns an answer's ids into deltas. What the client has not taken yet is merged into one."""
 
     def __init__(self, prepared: Prepared) -> None:
-        job, vocabulary = prepared.job, prepared.model.text.vocabulary
         self.token_ids: list[int] = []
         self.finish_reason: pb.FinishReason | None = None
         self.stop_text = ""
         self.reasoning_tokens = 0
-        self._vocabulary = vocabulary
+
+        job = prepared.job
+        text = prepared.model.text
+        self._prepared = prepared
+        self._vocabulary = text.vocabulary
         self._stop_ids = frozenset(job.stop_token_ids)
-        self._min_tokens, self._max_tokens = job.min_tokens, job.max_tokens
-        context = () if prepared.is_chat else job.prompt_ids[-16:]
-        self._detokenizer = new_detokenizer(vocabulary, context)
-        self._stops = Scanner(prepared.stops) if prepared.stops else None
-        self._reasoning = (
-            ReasoningParser(prepared.reasoning == "open") if prepared.reasoning else None
-        )
-        self._tools = None
-        if prepared.tool_names:
-            id_seed = prepared.state.prompt_digest + str(job.sampling.seed).encode()
-            self._tools = ToolCallParser(prepared.tool_names, id_seed, prepared.single_call)
+        self._min_tokens = job.min_tokens
+        self._max_tokens = job.max_tokens
+        context = () if prepared.is_chat else job.prompt_ids[-_CONTEXT_TOKENS:]
+        self._detokenizer = new_detokenizer(text.vocabulary, context)
+
+        self._parser: AnswerParser | None = None
+        self._marker_characters: dict[int, str] = {}
+        stops = set(prepared.stops)
+        if prepared.shape.format:
+            self._parser = AnswerParser(prepared.shape.format, prepared.shape.plan, text.markers)
+            self._marker_characters = text.markers.characters
+            stops.update(map(text.markers.mark, prepared.stops))
+        self._stops = StopScanner(sorted(stops)) if stops else None
+        self._calls: list[pb.ToolCall] = []
+        self._has_whole_call = False
+
         self._scored_prompt = 1
-        self._sealed: list[pb.Delta] = []
+        self._sealed: deque[pb.Delta] = deque()
         self._taken = 0
         self._text = ""
+        """The text that has not been taken, as far as it comes after all of `_extras`."""
         self._extras: pb.Delta | None = None
+        """All but ids and trailing text, which is nothing for most deltas."""
 
     def add(self, token_id: int, logprobs: pb.TokenLogprobs | None = None) -> None:
         self.token_ids.append(token_id)
-        count, reason = len(self.token_ids), None
+        count = len(self.token_ids)
+        reason = None
         if token_id in self._stop_ids:
-            text, reason = self._detokenizer.flush(), pb.FINISH_REASON_STOP
+            text = ""
+            reason = pb.FINISH_REASON_STOP
+        elif token_id in self._marker_characters:
+            text = self._detokenizer.flush() + self._marker_characters[token_id]
         else:
             text = self._detokenizer.add(token_id)
-            if count >= self._max_tokens:
-                text, reason = text + self._detokenizer.flush(), pb.FINISH_REASON_LENGTH
-        self._add_text(text, reason)
+        if count >= self._max_tokens and not reason:
+            reason = pb.FINISH_REASON_LENGTH
+        if reason or self._stops or self._parser:
+            self._add_text(text, reason)
+        else:
+            self._text += text
         if logprobs is not None:
             self._extra().logprobs.append(self._spelled(logprobs))
         if count - self._taken >= _TOKENS_PER_DELTA:
@@ -67,61 +88,115 @@ class Transcript:
                     "resume.token_ids go on past the end of the answer", field="resume.token_ids"
                 )
             self.add(token_id)
+            self._sealed.clear()
         self.drop_untaken()
 
     def end(self, reason: pb.FinishReason) -> None:
-        """For an end that the ids do not show, as when only the prompt was scored."""
-        self._add_text(self._detokenizer.flush(), reason)
+        """End the answer where its ids do not show an end, as when only the prompt was scored."""
+        self._add_text("", reason)
 
     def add_prompt_logprobs(self, position: int, entries: list[pb.TokenLogprobs]) -> None:
-        """A worker that takes over starts from the beginning, and each position counts once."""
-        if fresh := entries[self._scored_prompt - position :]:
-            self._scored_prompt += len(fresh)
-            self._sealed.append(pb.Delta(prompt_logprobs=map(self._spelled, fresh)))
+        """Take the logprobs of the prompt from `position` on.
+
+        A worker that takes over starts from the beginning, and each position counts once.
+        """
+        fresh = entries[self._scored_prompt - position :]
+        self._scored_prompt += len(fresh)
+        step = max(1, _LOGPROBS_PER_TAKE // (1 + self._prepared.job.prompt_logprobs))
+        for start in range(0, len(fresh), step):
+            self._sealed.append(pb.Delta(prompt_logprobs=fresh[start : start + step]))
 
     def announce_state(self, resume_state: bytes) -> None:
         self._extra().resume_state = resume_state
 
     def take(self, into: Events, request_id: str) -> bool:
-        """Write what is new into `into`. Returns whether more is waiting."""
-        if self._sealed:
-            for delta in self._sealed:
-                into.add(request_id=request_id, delta=delta)
-            self._sealed = []
+        """Write what is new into `into`, and return whether more is waiting.
+
+        Spelling a prompt's logprobs is slow, so each call does only one delta of them.
+        """
+        while self._sealed:
+            delta = self._sealed.popleft()
+            for logprobs in delta.prompt_logprobs:
+                self._spelled(logprobs)
+            into.add(request_id=request_id, delta=delta)
+            if delta.prompt_logprobs:
+                return bool(self._sealed) or self._has_news()
         if self._has_news():
+            # Writing in place is much cheaper than building a message and copying it.
             self._seal(into.add(request_id=request_id).delta)
         return False
 
     def drop_untaken(self) -> bool:
-        """Returns whether there was anything."""
+        """Forget what the client has not taken, and return whether there was anything."""
         had_news = bool(self._sealed) or self._has_news()
-        self._sealed, self._taken, self._text, self._extras = [], len(self.token_ids), "", None
+        self._sealed.clear()
+        self._seal(pb.Delta())
         return had_news
 
     def _has_news(self) -> bool:
         return self._taken < len(self.token_ids) or self._text != "" or self._extras is not None
 
     def _add_text(self, text: str, reason: pb.FinishReason | None) -> None:
+        if reason:
+            text += self._detokenizer.flush()
         if self._stops:
-            text, rest = self._stops.feed(text, armed=len(self.token_ids) > self._min_tokens)
-            if rest is not None:
+            text = self._stops.feed(text, armed=len(self.token_ids) > self._min_tokens)
+            if self._stops.matched:
+                self.stop_text = self._prepared.model.text.markers.as_data(self._stops.matched)
                 reason = pb.FINISH_REASON_STOP
             elif reason:
                 text += self._stops.flush()
-        if self._reasoning:
-            reasoning, text = self._reasoning.feed(text, final=bool(reason))
-            if reasoning:
-                self._extra().reasoning += reasoning
-        if self._tools:
-            text, calls = self._tools.feed(text, final=bool(reason))
-            if calls:
-                self._extra().tool_calls.extend(calls)
-            if self._tools.is_complete or (
-                self._tools.call_count and reason == pb.FINISH_REASON_STOP
-            ):
-                reason = pb.FINISH_REASON_TOOL_CALLS
-        self._text += text
         self.finish_reason = reason
+        if self._parser:
+            self._parse(self._parser, text)
+        else:
+            self._text += text
+
+    def _parse(self, parser: AnswerParser, text: str) -> None:
+        plan = self._prepared.shape.plan
+        for part in parser.feed(text, is_last=bool(self.finish_reason)):
+            if part.kind is Kind.TEXT:
+                self._text += part.text
+                continue
+            self._add_part(part)
+            if part.kind is Kind.CALL_END and plan.single_call:
+                self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
+                break
+        self.reasoning_tokens = parser.reasoning_tokens
+        if self._has_whole_call and self.finish_reason == pb.FINISH_REASON_STOP:
+            self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
+        # The stop scanner may still hold a marker, which only the parser can spell.
+        if parser.has_only_text_left and not (self._stops or plan.must_call):
+            self._parser = None
+            self._marker_characters = {}
+
+    def _add_part(self, part: Part) -> None:
+        delta = self._extra()
+        if part.kind is Kind.CALL_END:
+            call = self._calls[-1]
+            delta.tool_calls.add(id=call.id, name=call.name, arguments_json=part.text)
+            self._has_whole_call = True
+            return
+        if self._text:
+            delta.text += self._text
+            delta.parts.add(text=self._text)
+            self._text = ""
+        if part.kind is Kind.CALL:
+            self._calls.append(pb.ToolCall(id=self._next_call_id(), name=part.text))
+            delta.parts.add(tool_call=self._calls[-1])
+        elif part.kind is Kind.REASONING:
+            delta.reasoning += part.text
+            _last_part(delta, "reasoning").reasoning += part.text
+        else:
+            _last_part(delta, "arguments").arguments += part.text
+
+    def _next_call_id(self) -> str:
+        """The id is derived, not random, so that a resumed answer gives the same one."""
+        prepared = self._prepared
+        assert prepared.shape.format
+        source = f"{prepared.job.sampling.seed}{len(self._calls)}".encode()
+        digest = hashlib.sha256(prepared.state.prompt_digest + source).hexdigest()
+        return prepared.shape.format.call_id(digest)
 
     def _extra(self) -> pb.Delta:
         if self._extras is None:
@@ -129,14 +204,28 @@ class Transcript:
         return self._extras
 
     def _seal(self, delta: pb.Delta) -> pb.Delta:
-        delta.text = self._text
-        delta.token_ids.extend(self.token_ids[self._taken :])
-        if self._extras is not None:
+        """Move all that has not been taken into `delta`."""
+        if self._extras is None:
+            delta.text = self._text
+        else:
             delta.MergeFrom(self._extras)
-        self._taken, self._text, self._extras = len(self.token_ids), "", None
+            self._extras = None
+            delta.text += self._text
+            if self._text and delta.parts:
+                delta.parts.add(text=self._text)
+        delta.token_ids.extend(self.token_ids[self._taken :])
+        self._taken = len(self.token_ids)
+        self._text = ""
         return delta
 
     def _spelled(self, logprobs: pb.TokenLogprobs) -> pb.TokenLogprobs:
         for entry in (logprobs.chosen, *logprobs.top):
             entry.token = self._vocabulary.token_bytes(entry.token_id)
         return logprobs
+
+
+def _last_part(delta: pb.Delta, kind: str) -> pb.Part:
+    """The part that more of this kind is added to."""
+    if delta.parts and delta.parts[-1].WhichOneof("kind") == kind:
+        return delta.parts[-1]
+    return delta.parts.add()

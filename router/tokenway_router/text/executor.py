@@ -54,7 +54,7 @@ class _Lane:
 
     async def run(self, work: Callable[[], Result], tenant: str) -> Result:
         await self._take_thread(tenant)
-        running = asyncio.get_running_loop().run_in_executor(self._pool, work)
+        running = asyncio.get_running_loop().run_in_executor(self._pool, _call, work)
         running.add_done_callback(self._on_done)
         # A thread cannot be interrupted, so it stays taken when its caller gives up.
         return await asyncio.shield(running)
@@ -91,3 +91,10 @@ class _Lane:
                 turn.set_result(None)
                 return
         self._idle_threads += 1
+
+
+def _call(work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except StopIteration as error:  # A future cannot hold this one, and would never be done.
+        raise RuntimeError("text work raised StopIteration") from error

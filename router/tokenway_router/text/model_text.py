@@ -4,27 +4,42 @@ from tokenway.errors import context_exceeded
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.config.deployment.model_config import PromptFormat
 from tokenway_common.link import worker_pb2 as link
-from tokenway_router.text.prompts.chat import ChatTemplates, check_chat
+from tokenway_router.text.prompts.chat_templates import ChatTemplates
+from tokenway_router.text.prompts.conversation import check_chat
 from tokenway_router.text.prompts.prompt_format import render_prompt_format
+from tokenway_router.text.tokenizing.markers import Markers
 from tokenway_router.text.tokenizing.vocabulary import Vocabulary
 
 
 class ModelText:
-    """Building one, and encoding with it, take time: do both off the event loop."""
+    """A model's tokenizer, templates, output format and defaults. It never changes.
+
+    Building one, and encoding with it, take time: do both off the event loop.
+    """
 
     def __init__(self, assets: link.TextAssets) -> None:
         self.vocabulary = Vocabulary(assets.tokenizer_json)
-        self.templates = ChatTemplates(assets.chat_templates, assets.special_tokens)
+        self.templates = ChatTemplates(assets)
+        self.format = self.templates.format
+        self.markers = Markers(self.vocabulary, self.format.tags())
         self.eos_token_ids = frozenset(assets.eos_token_ids)
-        self.default_sampling = pb.Sampling.FromString(assets.default_sampling.SerializeToString())
+        self.default_sampling = pb.Sampling()
+        self.default_sampling.CopyFrom(assets.default_sampling)
         self.default_max_tokens = assets.default_max_tokens or None
+        self.forbids_auto_tool_choice = (
+            assets.HasField("enable_auto_tool_choice") and not assets.enable_auto_tool_choice
+        )
         self._bos_id = self.vocabulary.special_ids.get(assets.special_tokens.get("bos_token", ""))
 
     def render(self, chat: pb.Chat, style: PromptFormat | None, now: int) -> str:
+        """The prompt of a chat. `now` is the Unix time that a template sees."""
         check_chat(chat)
-        return render_prompt_format(style, chat) if style else self.templates.render(chat, now)
+        if style:
+            return render_prompt_format(style, chat)
+        return self.templates.render(chat, now)
 
     def encode(self, text: str, add_special_tokens: bool, context: int | None = None) -> list[int]:
+        """The ids of `text`. One that cannot fit `context` tokens is refused without the work."""
         if context and len(text) > context * max(16, self.vocabulary.longest_token):
             raise context_exceeded(
                 f"prompt has {len(text)} characters, more than the model's context of {context} "
@@ -34,6 +49,10 @@ class ModelText:
         return self.vocabulary.encode(text, add_special_tokens)
 
     def encode_chat(self, text: str, style: PromptFormat | None, context: int | None) -> list[int]:
-        """A template writes its own special tokens. A `prompt_format` may or may not."""
-        ids = self.encode(text, add_special_tokens=style is not None, context=context)
-        return ids[1:] if style and ids[:2] == [self._bos_id] * 2 else ids
+        """The ids of a chat's prompt, with one BOS at most."""
+        if style is None:  # A template writes its own special tokens.
+            return self.encode(text, add_special_tokens=False, context=context)
+        ids = self.encode(text, add_special_tokens=True, context=context)
+        if ids[:2] == [self._bos_id, self._bos_id]:  # The `prompt_format` has written one too.
+            del ids[0]
+        return ids

@@ -73,3 +73,8 @@ async def test_an_error_reaches_the_caller_and_the_lane_goes_on(executor):
     with pytest.raises(ValueError, match="nine"):
         await executor.run(LARGE, int, "nine")
     assert await executor.run(LARGE, int, "9") == 9
+
+
+async def test_a_stray_stop_iteration_does_not_hang_its_caller(executor):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await asyncio.wait_for(executor.run(LARGE, next, iter(())), 30)

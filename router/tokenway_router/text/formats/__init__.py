@@ -1,1 +1,1 @@
-"""The formats in which models write reasoning and tool calls."""
+"""How each family of models writes reasoning and tool calls: one file for each family."""

@@ -1,41 +1,49 @@
-"""Text from ids, one at a time. The pieces add up to the decoding of all the ids together."""
+"""Text from ids, one at a time. The pieces add up to the decoding of all the ids together.
+
+The tokenizers library has `DecodeStream` for this. It cannot give up what it holds at the end of
+an answer, and it raises when a byte token spoils the character before it.
+"""
 
 import codecs
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from tokenway_router.text.tokenizing.vocabulary import Vocabulary
 
-_LONGEST_UNFINISHED = 8
+_LONGEST_UNFINISHED = 8  # In tokens.
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer(Protocol):
-    def add(self, token_id: int) -> str: ...
+    def add(self, token_id: int) -> str:
+        """The text that this token completes."""
 
     def flush(self) -> str:
-        """What was held back as possibly part of a character."""
+        """Give up what was held back as possibly part of a character."""
 
 
 def new_detokenizer(vocabulary: Vocabulary, context: Sequence[int]) -> Detokenizer:
     """`context` is the end of the text being continued. It decides if a leading space stays."""
-    return _ByteLevel(vocabulary) if vocabulary.is_byte_level else _Windowed(vocabulary, context)
+    if vocabulary.is_byte_level:
+        return _ByteLevel(vocabulary)
+    return _Windowed(vocabulary, context)
 
 
 class _ByteLevel:
+    """For vocabularies in which a token stands for the same bytes wherever it is."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._table = vocabulary.visible_bytes
-        self._held = b""
+        self._decode = _Utf8Decoder("replace").decode
 
     def add(self, token_id: int) -> str:
         if token_id >= len(self._table):
             return ""
-        data = self._held + self._table[token_id]
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._held = data[used:]
-        return text
+        return self._decode(self._table[token_id])
 
     def flush(self) -> str:
-        return self._held.decode(errors="replace")
+        return self._decode(b"", final=True)
 
 
 class _Windowed:
@@ -43,12 +51,8 @@ class _Windowed:
 
     def __init__(self, vocabulary: Vocabulary, context: Sequence[int]) -> None:
         self._vocabulary = vocabulary
+        self._delivered = self._last_word(context)
         self._held: list[int] = []
-        words = (i for i in reversed(context) if self._is_word(i))
-        word = next(words, None)
-        if word is None and any(i in vocabulary.byte_token_ids for i in context):
-            word = next(filter(self._is_word, range(len(vocabulary.visible_bytes))), None)
-        self._anchor = [] if word is None else [word]
 
     def add(self, token_id: int) -> str:
         if not self._is_visible(token_id):
@@ -57,15 +61,33 @@ class _Windowed:
         # One bad byte turns its whole run into replacement characters, so a run waits for its end.
         if token_id in self._vocabulary.byte_token_ids:
             return ""
-        text = self.flush()
+        text = self._held_text()
         if text.endswith("\ufffd") and len(self._held) < _LONGEST_UNFINISHED:
             return ""
-        self._anchor, self._held = self._held, []
+        self._delivered = self._held
+        self._held = []
         return text
 
     def flush(self) -> str:
-        decode = self._vocabulary.decode
-        return decode(self._anchor + self._held)[len(decode(self._anchor)) :]
+        text = self._held_text()
+        self._delivered = self._last_word(self._delivered + self._held)
+        self._held = []
+        return text
+
+    def _held_text(self) -> str:
+        before = self._vocabulary.decode(self._delivered)
+        return self._vocabulary.decode(self._delivered + self._held)[len(before) :]
+
+    def _last_word(self, context: Sequence[int]) -> list[int]:
+        """One token to stand for `context`, such that no run of bytes reaches into it."""
+        candidates: Iterable[int] = reversed(context)
+        if not self._vocabulary.byte_token_ids.isdisjoint(context):
+            # If bytes are all that there is, any word will do.
+            candidates = itertools.chain(candidates, range(len(self._vocabulary.visible_bytes)))
+        for token_id in candidates:
+            if self._is_word(token_id):
+                return [token_id]
+        return []
 
     def _is_visible(self, token_id: int) -> bool:
         table = self._vocabulary.visible_bytes

@@ -1,0 +1,1 @@
+"""Writing the grammars that hold a model to a schema or a format."""

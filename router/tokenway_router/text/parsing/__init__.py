@@ -1,0 +1,1 @@
+"""Reading an answer as it arrives, into reasoning, text and tool calls."""
