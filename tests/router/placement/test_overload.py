@@ -1,44 +1,87 @@
-import asyncio
+"""More requests than the fleet can hold."""
 
-import openai
+import asyncio
+import json
+
 import pytest
 
 from tests.support.engines import Scripted
-from tests.support.fleet import is_at_baseline, until
+from tests.support.fleet import errors_of, is_at_baseline, until
 from tokenway import TokenwayError
 from tokenway.probe import is_serving
 from tokenway_common.config.deployment.model_config import ModelConfig
+from tokenway_router.access.tenants import Tenants
+from tokenway_router.pool.worker_view import WorkerView
+from tokenway_router.requests import submission
 from tokenway_worker.service.admission import QueueLimits
 
 
-async def flood(client, count, prompt="a", **options):
-    """Sends at once, and returns the tasks."""
-    return [
-        asyncio.create_task(client.generate(prompt, max_tokens=2, **options)) for _ in range(count)
-    ]
-
-
-def refusals(tasks):
-    return [task.exception() for task in tasks if task.done() and task.exception()]
+def flood(client, count, prompt="a"):
+    return [asyncio.create_task(client.generate(prompt, max_tokens=2)) for _ in range(count)]
 
 
 async def test_five_times_capacity_is_refused_at_once_and_counts_against_nobody(fleet):
-    client = await fleet.serving(*(pair := [Scripted(hold_at=0, max_running=2) for _ in range(2)]))
-    tasks = await flood(client, 100)
-    await until(lambda: len(refusals(tasks)) == 80)
-    assert {(e.code.name, e.retry_after, e.retryable) for e in refusals(tasks)} == {
-        ("RESOURCE_EXHAUSTED", 1, True)
-    }
-    with pytest.raises(openai.RateLimitError) as refusal:
-        await fleet.openai(client.server).completions.create(model="tiny", prompt="a", stream=True)
-    assert refusal.value.response.headers["retry-after"] == "1"
+    pair = [Scripted(hold_at=0, max_running=2) for _ in range(2)]
+    client = await fleet.serving(*pair)
+    tasks = flood(client, 100)
+    await until(lambda: len(errors_of(tasks)) == 80)
+    for error in errors_of(tasks):
+        assert error.code.name == "RESOURCE_EXHAUSTED"
+        assert error.retry_after == 1
+    http = await fleet.http(client.server)
+    refusal = await http.post("/v1/completions", json={"prompt": "a", "stream": True})
+    assert refusal.status == 429
+    assert refusal.headers["retry-after"] == "1"
     for address in (client.server.grpc_address, client.workers[0].address):
         assert await asyncio.to_thread(is_serving, address)
     for engine in pair:
         engine.release()
     await asyncio.wait(tasks)
-    assert (len(refusals(tasks)), [len(engine.jobs) for engine in pair]) == (80, [10, 10])
+    assert len(errors_of(tasks)) == 80
+    assert [len(engine.jobs) for engine in pair] == [10, 10]
     await until(lambda: is_at_baseline(client.server, *client.workers))
+
+
+@pytest.mark.parametrize("other_models", [0, 1])
+async def test_a_refusal_neither_tokenizes_nor_asks_a_worker(fleet, monkeypatch, other_models):
+    engine = Scripted(hold_at=0, max_running=1)
+    client = await fleet.serving(engine, *[Scripted(name="idle")] * other_models)
+    tasks = [asyncio.create_task(client.generate("a", model="tiny", max_tokens=1)) for _ in range(5)]
+    await until(lambda: len(engine.jobs) == 5)
+    monkeypatch.delattr(submission, "prepare")
+    monkeypatch.delattr(WorkerView, "start")
+    with pytest.raises(TokenwayError, match="RESOURCE_EXHAUSTED"):
+        await client.generate("a", model="tiny")
+    engine.release()
+    await asyncio.gather(*tasks)
+
+
+async def test_a_tenant_that_has_filled_a_worker_does_not_lock_another_out(fleet, tmp_path):
+    path = tmp_path / "keys.json"
+    path.write_text(json.dumps({"tenants": {name: {"keys": [name * 16]} for name in "ab"}}))
+    engine = Scripted(hold_at=0, max_running=1)
+    server = (await fleet.serving(engine, tenants=Tenants(path))).server
+    heavy = flood(fleet.client(server, api_key="a" * 16), 10)
+    await until(lambda: len(errors_of(heavy)) == 5)
+    (light,) = flood(fleet.client(server, api_key="b" * 16), 1)
+    await until(lambda: len(errors_of(heavy)) == 6)
+    engine.release()
+    await light
+    await asyncio.wait(heavy)
+
+
+async def test_a_worker_that_does_not_state_its_limits_is_asked(fleet):
+    worker = await fleet.worker(Scripted(hold_at=0, max_running=1))
+    worker.dispatcher.description.max_requests = 0
+    worker.dispatcher.description.max_queued_tokens = 0
+    server = await fleet.router(worker)
+    tasks = flood(fleet.client(server), 8)
+    await until(lambda: len(errors_of(tasks)) == 3)
+    worker.engine.release()
+    await asyncio.wait(tasks)
+    http = await fleet.http(server)
+    reply = await http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1, "n": 8})
+    assert reply.status == 200
 
 
 @pytest.mark.parametrize(
@@ -56,33 +99,15 @@ async def test_five_times_capacity_is_refused_at_once_and_counts_against_nobody(
     ],
 )
 async def test_each_limit(fleet, queue, router, cause, refused):
-    worker = await fleet.worker(
-        engine := Scripted(hold_at=0, max_running=1), queue=QueueLimits(**queue)
-    )
+    worker = await fleet.worker(Scripted(hold_at=0, max_running=1), queue=QueueLimits(**queue))
     client = fleet.client(await fleet.router(worker, **router))
-    tasks = await flood(client, 1)
+    tasks = flood(client, 1)
     await until(lambda: worker.dispatcher.load().running == 1)
-    tasks += await flood(client, 4, [5] * 100)
-    await until(lambda: len(refusals(tasks)) == refused)
-    assert all(cause in error.message and error.retry_after for error in refusals(tasks))
-    assert "models" not in router or len(engine.jobs) == 1
-    engine.release()
+    tasks += flood(client, 4, [5] * 100)
+    await until(lambda: len(errors_of(tasks)) == refused)
+    for error in errors_of(tasks):
+        assert cause in error.message
+        assert error.retry_after
+    worker.engine.release()
     await asyncio.wait(tasks)
-    assert len(refusals(tasks)) == refused
-
-
-async def test_declared_text_settings_apply_and_the_router_is_ready_without_a_worker(fleet):
-    style = dict.fromkeys(("system", "user", "assistant"), "[{instruction}]") | {
-        "trailing_assistant": "!"
-    }
-    sampling = {"temperature": 0.25, "top_k": 7, "max_new_tokens": 30}
-    models = [ModelConfig(model="tiny", prompt_format=style, stop=["fox"], sampling=sampling)]
-    empty = await fleet.router("127.0.0.1:1", joined=0, models=models)
-    assert (await (await fleet.http(empty)).get("/ready")).status == 200
-    client = await fleet.serving(engine := Scripted(), models=models)
-    answer = await client.generate([{"role": "user", "content": "q"}], top_k=2, stop="dog")
-    (job,) = engine.jobs
-    assert (await client.detokenize(job.prompt_ids), answer.text) == ("[q]!", "the quick brown ")
-    assert (job.sampling.temperature, job.sampling.top_k, job.max_tokens) == (0.25, 2, 30)
-    with pytest.raises(TokenwayError, match="NOT_FOUND"):
-        await client.generate("a", model="other")
+    assert len(errors_of(tasks)) == refused

@@ -1,0 +1,95 @@
+"""The choices of one call take turns."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.support.engines import Scripted, ids_of
+from tests.support.fleet import is_at_baseline, reconfigure, until
+from tokenway_router.access.tenants import Tenants
+from tokenway_worker.service.admission import QueueLimits
+
+KEY = "k" * 16
+
+
+@pytest.fixture
+def limited_to(tmp_path):
+    def tenants(limit):
+        path = tmp_path / "keys.json"
+        tenant = {"keys": [KEY], "max_concurrent_requests": limit}
+        path.write_text(json.dumps({"tenants": {"team": tenant}}))
+        return Tenants(path)
+
+    return tenants
+
+
+async def complete(fleet, server, **body):
+    http = await fleet.http(server, headers={"authorization": f"Bearer {KEY}"})
+    reply = await http.post("/v1/completions", json={"prompt": "a", "max_tokens": 3} | body)
+    assert reply.status == 200, await reply.text()
+    return (await reply.json())["choices"]
+
+
+@pytest.mark.parametrize(
+    ("queue", "router"),
+    [({}, {}), ({"requests": 2}, {}), ({}, {"max_requests": 5})],
+    ids=["queued tokens", "queued requests", "the router's requests"],
+)
+async def test_more_choices_than_a_limit_holds_all_finish(fleet, queue, router):
+    worker = await fleet.worker(Scripted(max_running=8), queue=QueueLimits(**queue))
+    server = await fleet.router(worker, **router)
+    assert len(await complete(fleet, server, prompt=[5] * 5000, n=128)) == 128
+    assert len({job.sampling.seed for job in worker.engine.jobs}) == 128
+    await until(lambda: is_at_baseline(server, worker))
+
+
+async def test_choices_keep_to_their_tenants_limit(fleet, limited_to):
+    engine = Scripted(hold_at=0)
+    client = await fleet.serving(engine, tenants=limited_to(4))
+    answering = asyncio.create_task(complete(fleet, client.server, n=8))
+    await until(lambda: len(engine.jobs) >= 4 or answering.done())
+    assert client.server.router.services.quotas.total == 4
+    assert len(engine.jobs) == 4
+    engine.release()
+    assert len(await answering) == 8
+    await until(lambda: is_at_baseline(client.server, *client.workers))
+
+
+async def test_choices_that_wait_behind_their_own_call_do_not_time_out(fleet):
+    engine = Scripted(max_running=1, pause=0.02)
+    worker = await fleet.worker(engine, queue=QueueLimits(requests=0))
+    server = await fleet.router(worker, worker_wait_seconds=0.1)
+    assert len(await complete(fleet, server, n=3, max_tokens=10)) == 3
+
+
+@pytest.mark.parametrize("ended_by", ["a signal", "a reload"])
+async def test_later_choices_stay_with_their_version_while_it_drains(fleet, limited_to, ended_by):
+    old = await fleet.worker(Scripted(ids_of(*"aaa"), weights_digest="a", hold_at=2))
+    server = await fleet.router(old, tenants=limited_to(1), worker_wait_seconds=5)
+    answering = asyncio.create_task(complete(fleet, server, n=4))
+    await until(lambda: old.engine.jobs and not server.router.pool.describe()[0].load.waiting)
+    new = await fleet.worker(Scripted(ids_of(*"bbb"), weights_digest="b"))
+    if ended_by == "a signal":
+        old.stop.set()
+        reconfigure(server, workers=[old, new])
+    else:
+        reconfigure(server, workers=[new])
+    await until(lambda: server.router.pool.draining("tiny") and server.router.pool.serving("tiny"))
+    old.engine.release()
+    assert [choice["text"] for choice in await answering] == ["aaa"] * 4
+
+
+async def test_the_choices_of_a_call_share_one_fingerprint(fleet):
+    engines = [Scripted(), Scripted(fingerprint="other")]
+    client = await fleet.serving(*engines)
+    await complete(fleet, client.server, n=6)
+    assert sorted(len(engine.jobs) for engine in engines) == [0, 6]
+
+
+async def test_a_bad_prompt_refuses_the_call_before_any_other_starts(fleet):
+    engine = Scripted(max_model_len=100, max_request_tokens=100)
+    http = await fleet.http((await fleet.serving(engine)).server)
+    reply = await http.post("/v1/completions", json={"prompt": [[5], [5] * 100]})
+    assert reply.status == 400
+    assert not engine.jobs
