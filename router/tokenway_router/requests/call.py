@@ -63,24 +63,22 @@ class Call:
         self,
         request: pb.GenerateRequest,
         timeout: float | None = None,
-        traceparent: TraceContext | str = _NO_TRACE,
+        trace: TraceContext = _NO_TRACE,
     ) -> Generation:
         """Start one answer. Whatever goes wrong with it arrives as its `failed` event."""
-        return self.submit_all([request], 1, traceparent, timeout)[0]
+        return self.submit_all([request], 1, trace, timeout)[0]
 
     def submit_all(
         self,
         requests: Sequence[pb.GenerateRequest],
         n: int,
-        trace: TraceContext | str = _NO_TRACE,
+        trace: TraceContext = _NO_TRACE,
         timeout: float | None = None,
     ) -> list[Generation]:
         """Start `n` answers to each request, all on one version of the first one's model.
 
         Several answers are named by the first request's id and their index.
         """
-        if isinstance(trace, str):
-            trace = TraceContext(trace)
         submission = Submission(self._services, self.tenant, requests, n, trace, self._notify)
         generations = submission.generations
         for generation in generations:

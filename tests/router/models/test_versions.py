@@ -91,7 +91,7 @@ async def test_the_newest_version_is_filled_first_and_then_an_older_one(fleet):
     tasks = []
     for total, on_new in ((2, 2), (6, 2), (12, 4)):
         tasks += [asyncio.create_task(client.generate("x")) for _ in range(total - len(tasks))]
-        await until(lambda: len(old.jobs) + len(new.jobs) == len(tasks))
+        await until(lambda total=total: len(old.jobs) + len(new.jobs) == total)
         assert len(new.jobs) == on_new
     old.release()
     new.release()
@@ -117,14 +117,21 @@ async def test_draining_the_old_version_under_load_fails_no_call_and_mixes_none(
     server = await fleet.router(old, new, worker_wait_seconds=5)
     http = await fleet.http(server)
     texts = []
+    start = old.dispatcher.start
+
+    def drain_as_a_request_arrives(*arguments):
+        if len(old.engine.jobs) >= 48:
+            old.dispatcher.drain()
+            old.stop.set()
+        start(*arguments)
+
+    old.dispatcher.start = drain_as_a_request_arrives
 
     async def keep_asking():
         while not old.task.done():
-            reply = await http.post("/v1/completions", json={"prompt": "x", "n": 8})
+            reply = await http.post("/v1/completions", json={"prompt": [5], "n": 8})
             assert reply.status == 200, await reply.text()
             texts.append({choice["text"] for choice in (await reply.json())["choices"]})
-            if len(old.engine.jobs) > 50:
-                old.stop.set()
 
     await asyncio.gather(*(keep_asking() for _ in range(6)))
     assert all(len(of_one_call) == 1 for of_one_call in texts)

@@ -46,7 +46,9 @@ async def test_five_times_capacity_is_refused_at_once_and_counts_against_nobody(
 async def test_a_refusal_neither_tokenizes_nor_asks_a_worker(fleet, monkeypatch, other_models):
     engine = Scripted(hold_at=0, max_running=1)
     client = await fleet.serving(engine, *[Scripted(name="idle")] * other_models)
-    tasks = [asyncio.create_task(client.generate("a", model="tiny", max_tokens=1)) for _ in range(5)]
+    tasks = [
+        asyncio.create_task(client.generate("a", model="tiny", max_tokens=1)) for _ in range(5)
+    ]
     await until(lambda: len(engine.jobs) == 5)
     monkeypatch.delattr(submission, "prepare")
     monkeypatch.delattr(WorkerView, "start")

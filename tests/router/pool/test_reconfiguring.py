@@ -34,7 +34,9 @@ async def test_one_swap_moves_new_calls_to_the_standby_and_lets_old_ones_finish(
     assert view_of(server, old).version == stream.answer.version
     old.engine.release()
     assert (await rest_of(stream)).text == "aaaa"
-    await until(lambda: [worker.address for worker in server.router.pool.describe()] == [new.address])
+    await until(
+        lambda: [worker.address for worker in server.router.pool.describe()] == [new.address]
+    )
 
 
 async def test_a_removed_model_is_not_found_even_by_requests_that_wait(fleet):
