@@ -1,13 +1,14 @@
 """`tokenway check` validates a configuration, and shows each value with where it came from."""
 
 import argparse
+import enum
 import json
 import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenway.errors import ConfigError, printable
 from tokenway_common.config.deployment.draft import LoadedModel
@@ -19,10 +20,14 @@ from tokenway_common.config.reading.files import read_json
 from tokenway_common.service import machine
 from tokenway_tools.cli.planning import names_a_deployment, plan_fleet, single_model
 from tokenway_tools.redaction import HIDDEN, redacted
+from tokenway_tools.supervisor.checkpoints import inspect_native, is_path
 from tokenway_tools.supervisor.layers_file import write_layers
 from tokenway_tools.supervisor.plan import ModelPlan
 from tokenway_tools.tables import print_table
 from tokenway_worker.engines.registry import check_adapter_arguments
+
+if TYPE_CHECKING:
+    from tokenway_worker.native.startup.inspection import ModelReport
 
 _HEADERS = ("Option", "Value", "Origin", "Note")
 _FIELDS_WITH_FLAGS = ("engine", "python", "replicas", "autoscaling")
@@ -35,28 +40,24 @@ class Row(NamedTuple):
     note: str = ""
 
 
-class Subject(NamedTuple):
-    """What is checked, as a deployment."""
+class Kind(enum.Enum):
+    MODEL = enum.auto()
+    SIDECAR = enum.auto()
+    DEPLOYMENT = enum.auto()
 
+
+class Subject(NamedTuple):
+    """What is checked, and the deployment that stands for it."""
+
+    kind: Kind
     loaded: LoadedDeployment
-    is_deployment: bool
 
 
 def run(args: argparse.Namespace) -> None:
     subject = _load(args)
     fleet = plan_fleet(subject.loaded, args)
     for model, plan in zip(subject.loaded.models, fleet.models, strict=True):
-        if plan.native:
-            rows = _native_rows(plan, plan.native)
-        elif plan.config.python:
-            _check_in_own_environment(plan)
-            continue
-        else:
-            rows = _adapter_rows(plan)
-        if subject.is_deployment:
-            print_table(_HEADERS, [*_deployment_rows(model, plan), *rows], title=plan.name)
-        else:
-            print_table(_HEADERS, rows)
+        _check_model(subject.kind, model, plan)
     for name, in_file in subject.loaded.http_options.model_dump(exclude_none=True).items():
         value = getattr(fleet.http_options, name)
         print(f"http_options.{name}: {value}" + ("" if value == in_file else f" ({FLAGS})"))
@@ -67,21 +68,62 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _load(args: argparse.Namespace) -> Subject:
-    path = Path(args.source)
-    if args.layers or (os.path.isdir(path) and not names_a_deployment(args.source)):
-        return Subject(single_model(args.source), is_deployment=False)
+    source = args.source
+    path = Path(source)
+    if args.layers:
+        return Subject(Kind.SIDECAR, single_model(source))
+    if not names_a_deployment(source) and (os.path.isdir(path) or not is_path(source)):
+        return Subject(Kind.MODEL, single_model(source))
     if os.path.isdir(path) or path.suffix.lower() in (".yaml", ".yml"):
-        return Subject(load_deployment(path), is_deployment=True)
+        return Subject(Kind.DEPLOYMENT, load_deployment(path))
     content = read_json(path)
     if is_deployment(content):
-        return Subject(load_deployment(path), is_deployment=True)
-    model = LoadedModel(ModelConfig(model="any"), sidecar_layer(content, path), Node(content, path))
-    return Subject(LoadedDeployment([model]), is_deployment=False)
+        return Subject(Kind.DEPLOYMENT, load_deployment(path))
+    layer = sidecar_layer(content, path)
+    model = LoadedModel(ModelConfig(model="any/model"), layer, Node(content, path))
+    return Subject(Kind.SIDECAR, LoadedDeployment([model]))
 
 
-def _native_rows(plan: ModelPlan, resolved: ResolvedOptions) -> list[Row]:
+def _check_model(kind: Kind, model: LoadedModel, plan: ModelPlan) -> None:
+    if plan.config.python and not plan.native:
+        _check_in_own_environment(plan)
+        return
+    has_gpus = bool(machine.visible_gpus())
+    report = None
+    # A file's Hub models are not looked up, so that it can be checked without network or token.
+    if plan.native and (kind is Kind.MODEL or is_path(plan.config.model)):
+        report = inspect_native(plan, has_gpus)
+    if plan.native:
+        rows = _native_rows(plan.native, plan.native_device(has_gpus))
+    else:
+        rows = _adapter_rows(plan)
+    if kind is Kind.DEPLOYMENT:
+        print_table(_HEADERS, [*_deployment_rows(model, plan), *rows], title=plan.name)
+    else:
+        print_table(_HEADERS, rows)
+    if report:
+        _print_report(report, plan.native_device(has_gpus))
+
+
+def _print_report(report: "ModelReport", device: str) -> None:
+    size = f"{report.parameters / 1e9:.1f} billion"
+    if report.parameters < 1e9:
+        size = f"{report.parameters / 1e6:.3g} million"
+    print(f"The native engine runs it: {report.family}; {size} parameters in {report.dtype}.\n")
+    sizes = {
+        "Weights": report.weight_bytes,
+        f"KV cache of one request of {report.max_model_len:,} tokens": report.kv_bytes_per_request,
+        "KV pool" if device == "cpu" else "KV pool, at least": report.kv_pool_bytes,
+        "One worker in all, estimated": report.memory_bytes,
+    }
+    if device == "cpu":
+        sizes["Available on this machine"] = machine.available_memory()
+    heading = "Main memory" if device == "cpu" else "GPU memory"
+    print_table((heading, "GiB"), [(name, f"{size / 2**30:.2f}") for name, size in sizes.items()])
+
+
+def _native_rows(resolved: ResolvedOptions, device: str) -> list[Row]:
     options = resolved.options
-    device = options.device_given(has_gpu=plan.gpus(bool(machine.visible_gpus())) > 0)
     values = options.model_dump()
     values["override_generation_config"] = options.override_generation_config.model_dump(
         exclude_none=True

@@ -14,8 +14,10 @@ from tokenway_common.config.engine.sidecar import Layer, ResolvedOptions, Settin
 from tokenway_common.config.loading import SUFFIXES, LoadedDeployment
 from tokenway_common.config.reading.document import Node
 from tokenway_common.config.reading.suggestions import describe
+from tokenway_common.service import machine
 from tokenway_tools.cli import flags
 from tokenway_tools.cli.engine_flags import command_line_layers
+from tokenway_tools.supervisor.checkpoints import inspect_native, is_path
 from tokenway_tools.supervisor.plan import FleetPlan, ModelPlan
 from tokenway_worker.engines.registry import check_native_options
 
@@ -39,9 +41,12 @@ def single_model(model: str) -> LoadedDeployment:
 
 
 def plan_fleet(loaded: LoadedDeployment, args: argparse.Namespace) -> FleetPlan:
-    """Also reads the files that flags and options name, so that nothing starts only to fail."""
+    """Also reads local configs and the other named files, so that nothing starts only to fail."""
     models = plan_models(loaded, args, check_native_options)
     flags.server_tls(args)
+    for plan in models:
+        if plan.native and is_path(plan.config.model):
+            inspect_native(plan, bool(machine.visible_gpus()))
     http_options = listener(loaded.http_options, args)
     return FleetPlan(models, flags.tenants(args), http_options, loaded.notices)
 

@@ -1,12 +1,19 @@
-"""What the supervisor knows of a model's files, without loading them."""
+"""What the supervisor knows of a model's files, without loading them.
+
+The worker's modules are imported on use, since the Hub's client takes a while to import.
+"""
 
 import contextlib
 import os
+import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenway.errors import ConfigError, ServiceError
 from tokenway_tools.supervisor.plan import ModelPlan
+
+if TYPE_CHECKING:
+    from tokenway_worker.native.startup.inspection import ModelReport
 
 _WEIGHT_PATTERNS = ("*.safetensors", "*.safetensors.index.json", "*.bin", "*.gguf")
 _OPTIONS_WITH_PATHS = ("chat_template", "generation_config")
@@ -37,26 +44,54 @@ def checkpoint_stamp(plan: ModelPlan) -> CheckpointStamp:
     return frozenset(stamps)
 
 
+def is_path(model: str) -> bool:
+    """Whether the model is on this machine, or at least cannot be a name on the Hub."""
+    return os.path.exists(model) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)
+
+
+def inspect_native(plan: ModelPlan, machine_has_gpus: bool) -> "ModelReport":
+    """What the native engine makes of the model's config. It raises what a worker would."""
+    from tokenway_worker.native.startup.inspection import inspect_model
+
+    assert plan.native
+    try:
+        return inspect_model(
+            plan.config.model, plan.native.options, plan.native_device(machine_has_gpus)
+        )
+    except ConfigError as error:
+        raise ConfigError(
+            *(f"{plan.name} cannot load: {cause}" for cause in error.problems)
+        ) from None
+
+
 def main_memory_needed(plan: ModelPlan, machine_has_gpus: bool) -> int:
-    """The bytes that one worker takes. On GPUs it is the cards that run out, so this is 0."""
-    if plan.gpus(machine_has_gpus):
-        return 0
-    return sum(file.size for file in _stamp_path(plan.config.model))
+    """The bytes that one more worker takes, as far as that is known.
+
+    It is 0 on GPUs, where it is the cards that run out. For another engine it is the size of a
+    local checkpoint.
+    """
+    needed = sum(file.size for file in _stamp_path(plan.config.model))
+    if plan.native and _folder_of(plan.config.model, plan):
+        needed = inspect_native(plan, machine_has_gpus).memory_bytes
+    return 0 if plan.gpus(machine_has_gpus) else needed
 
 
 def _stamp_model(model: str, plan: ModelPlan) -> list[FileStamp]:
-    from tokenway_worker.checkpoint.files import locate
-
-    if os.path.exists(os.path.expanduser(model)):
+    if is_path(model):
         return _stamp_path(model)
+    snapshot = _folder_of(model, plan)
+    return [FileStamp(snapshot.name)] if snapshot else []  # It is named after the commit.
+
+
+def _folder_of(model: str, plan: ModelPlan) -> Path | None:
+    """None leaves it to the worker, which may have a token or an engine that can find the model."""
+    from tokenway_worker.checkpoint.files import CONFIG_FILES, locate
+
     options = plan.config.engine_args
     try:
-        snapshot = locate(
-            model, ["config.json"], options.get("revision"), options.get("download_dir")
-        )
+        return locate(model, CONFIG_FILES, options.get("revision"), options.get("download_dir"))
     except (ConfigError, ServiceError, OSError):
-        return []  # Its worker says what is wrong, or has a token or an engine that can find it.
-    return [FileStamp(snapshot.name)]  # The folder is named after the commit.
+        return None
 
 
 def _stamp_path(text: str) -> list[FileStamp]:

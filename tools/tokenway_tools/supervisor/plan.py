@@ -59,6 +59,11 @@ class ModelPlan:
             count *= max([1, *(size for size in sizes if isinstance(size, int))])
         return count
 
+    def native_device(self, machine_has_gpus: bool) -> str:
+        """Where the native engine would run the model: `cpu` or `cuda`."""
+        assert self.native
+        return self.native.options.device_given(has_gpu=self.gpus(machine_has_gpus) > 0)
+
     def has_same_workers(self, other: "ModelPlan") -> bool:
         """Whether both plans would start the same process."""
         ours = self.config.model_dump(include=_WORKER_FIELDS)

@@ -1,0 +1,61 @@
+"""`tokenway check` reads a model's config, and nothing else of it."""
+
+import json
+
+import pytest
+
+from tests.support.programs import in_process
+from tests.tools.supervisor.scripted_worker import CONFIG
+from tokenway_worker.checkpoint import hub
+
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "torch_dtype": "bfloat16",
+}
+
+
+def config_only(folder, **changes):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    return folder
+
+
+@pytest.mark.parametrize("is_on_the_hub", [False, True])
+def test_it_says_how_much_memory_a_model_needs(tmp_path, capsys, monkeypatch, is_on_the_hub):
+    folder = config_only(tmp_path / "llama", **LLAMA_3_8B)
+    monkeypatch.setattr(hub, "download", lambda *_: folder)
+    model = "some/llama" if is_on_the_hub else folder
+    status, output, errors = in_process(capsys, "check", model, "--max-model-len", 4096)
+    assert status == 0, errors
+    lines = [" ".join(line.split()) for line in output.splitlines()]
+    assert "8.0 billion parameters in bfloat16" in output
+    assert "Weights 14.96" in lines
+    assert "KV cache of one request of 4,096 tokens 0.50" in lines
+
+
+@pytest.mark.parametrize("command", ["check", "serve"])
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ({"model": "mamba"}, "MambaForCausalLM"),
+        ({"model": "llama", "engine_args": {"max_model_len": 4096}}, "max_position_embeddings"),
+        ({"model": "./missing"}, "no such folder"),
+    ],
+)
+def test_a_model_at_zero_replicas_that_cannot_load_is_refused(
+    tmp_path, capsys, command, model, cause
+):
+    config_only(tmp_path / "llama")
+    config_only(tmp_path / "mamba", model_type="mamba", architectures=["MambaForCausalLM"])
+    path = tmp_path / "deployment.json"
+    path.write_text(json.dumps(model | {"name": "idle", "autoscaling": {"min_replicas": 0}}))
+    status, _, errors = in_process(capsys, command, path)
+    assert status == 2
+    assert "idle cannot load: " in errors
+    assert cause in errors
