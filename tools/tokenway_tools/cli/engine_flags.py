@@ -13,8 +13,12 @@ from tokenway_common.config.reading.strict_json import JsonError, parse_json
 from tokenway_tools.supervisor.layers_file import read_layers
 
 _PREFIX = "option_"
+_OTHER_ENGINES_OPTIONS = {
+    "tensor_parallel_size": {"type": "integer", "description": "vLLM and SGLang only."}
+}
 
 
+@functools.cache
 def option_schemas() -> dict[str, dict[str, Any]]:
     """Each option's JSON Schema, with the alternatives that only allow null left out."""
     schemas = EngineOptions.model_json_schema()["properties"]
@@ -28,9 +32,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         "--extra-engine-args", type=Path, metavar="FILE", help="JSON file of engine options"
     )
     group.add_argument("--layers", type=Path, help=argparse.SUPPRESS)
-    schemas = option_schemas()
-    schemas["tensor_parallel_size"] = {"type": "integer", "description": "vLLM and SGLang only."}
-    for name, schema in schemas.items():
+    for name, schema in (option_schemas() | _OTHER_ENGINES_OPTIONS).items():
         _add_option_flag(group, name, schema)
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from tokenway import Client
 from tokenway.errors import ConfigError, quoted
 from tokenway.transport import ClientTls
+from tokenway_common.config.deployment.model_config import HttpOptions
 from tokenway_common.config.reading.strict_json import JsonError, parse_json
 from tokenway_common.service.logs import LEVELS
 from tokenway_common.service.tls import ServerTls
@@ -177,6 +178,12 @@ def pass_on(args: argparse.Namespace, flags: Sequence[Flag]) -> list[str]:
 def _given(args: argparse.Namespace, flags: Sequence[Flag]) -> dict[Flag, object]:
     values = {flag: getattr(args, flag.attribute) for flag in flags}
     return {flag: value for flag, value in values.items() if value is not None}
+
+
+def http_options(args: argparse.Namespace, in_file: HttpOptions) -> HttpOptions:
+    """A deployment file's host and port, unless flags give others."""
+    port = in_file.port if args.http_port is None else args.http_port
+    return HttpOptions(host=args.host or in_file.host, port=port)
 
 
 def tenants(args: argparse.Namespace) -> Tenants | None:

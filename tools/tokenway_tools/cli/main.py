@@ -28,7 +28,7 @@ _SERVICES = ("cli.serve:run", "cli.router:run", "cli.worker:run")
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For a locale that is not UTF-8.
-    args = build_parser().parse_args(sys.argv[1:] if argv is None else argv)
+    args = build_parser().parse_args(argv)
     if args.run in _SERVICES:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the service has its own handler.
     status = _run(args)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from tokenway.errors import ConfigError
 from tokenway_common.config.deployment.draft import LoadedModel
-from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
+from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_common.config.engine.sidecar import Layer, ResolvedOptions, Setting, merge
 from tokenway_common.config.loading import SUFFIXES, LoadedDeployment
 from tokenway_common.config.reading.document import Node
@@ -47,7 +47,7 @@ def plan_fleet(loaded: LoadedDeployment, args: argparse.Namespace) -> FleetPlan:
     for plan in models:
         if plan.native and is_path(plan.config.model):
             inspect_native(plan, bool(machine.visible_gpus()))
-    http_options = listener(loaded.http_options, args)
+    http_options = flags.http_options(args, loaded.http_options)
     return FleetPlan(models, flags.tenants(args), http_options, loaded.notices)
 
 
@@ -71,12 +71,6 @@ def plan_models(
     if problems:
         raise ConfigError(*dict.fromkeys(problems))
     return plans
-
-
-def listener(in_file: HttpOptions, args: argparse.Namespace) -> HttpOptions:
-    """A file's `http_options` under the flags."""
-    port = in_file.port if args.http_port is None else args.http_port
-    return HttpOptions(host=args.host or in_file.host, port=port)
 
 
 def _model_flags(args: argparse.Namespace) -> dict[str, object]:

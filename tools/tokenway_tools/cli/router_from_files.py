@@ -15,7 +15,6 @@ from tokenway_router.access.tenants import Tenants
 from tokenway_router.app import RouterServer
 from tokenway_router.settings import RouterSettings
 from tokenway_tools.cli import flags
-from tokenway_tools.cli.planning import listener
 from tokenway_tools.supervisor import changes
 
 log = structlog.get_logger()
@@ -28,6 +27,8 @@ class _Files(NamedTuple):
 
 
 class RouterFromFiles:
+    """The `Configuration` of `tokenway router`."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
         self._files = self._read()
@@ -74,4 +75,4 @@ class RouterFromFiles:
         flags.server_tls(args)
         flags.client_tls(args, "worker_tls")
         models = [model.config for model in loaded.models]
-        return _Files(models, flags.tenants(args), listener(loaded.http_options, args))
+        return _Files(models, flags.tenants(args), flags.http_options(args, loaded.http_options))

@@ -16,6 +16,8 @@ _REPORT_SECONDS = 0.1
 
 
 class RouterUnderSupervisor:
+    """The `Configuration` of the router that `tokenway serve` starts."""
+
     def __init__(self) -> None:
         self._messages: asyncio.Queue[object] = asyncio.Queue()
         self._reloads_asked = 0

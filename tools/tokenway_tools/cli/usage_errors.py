@@ -1,6 +1,7 @@
 """Usage errors that repeat no secret, since they end up in logs, terminals and bug reports."""
 
 import argparse
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ class DiscreetParser(argparse.ArgumentParser):
     _secrets: Iterable[str] = ()
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        self._secrets = list(_secrets_among(args))
+        self._secrets = list(_secrets_among(sys.argv[1:] if args is None else args))
         return super().parse_known_args(args, namespace)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:

@@ -21,6 +21,9 @@ from tokenway_tools.supervisor.replica import Replica, Role
 
 log = structlog.get_logger()
 
+_LOAD_SECONDS = 3600
+"""Enough for a large download. Without a limit, one hung worker would block every later reload."""
+
 
 class PartlyRolled(ConfigError):
     """The new plan is in force, but some workers of the old one serve on."""
@@ -100,7 +103,10 @@ class Rollout:
         for plan in plans:
             while self._lacking(plan) and self._has_room(plan):
                 await self._start(plan)
-        await self._fleet.until(self._standby_is_ready)
+        try:
+            await asyncio.wait_for(self._fleet.until(self._standby_is_ready), _LOAD_SECONDS)
+        except TimeoutError:
+            raise ConfigError(f"a new worker was not ready after {_LOAD_SECONDS} seconds") from None
 
     def _switch_over(self) -> None:
         """Nothing is awaited here, so the router's next orders hold all of it."""
@@ -179,10 +185,13 @@ class Rollout:
 
     def _standby_is_ready(self) -> bool:
         standby = self._fleet.in_role(Role.STANDBY)
+        report = self._fleet.router.report
         for replica in standby:
+            if replica.address in report.draining:
+                raise ConfigError(f"a new worker of {replica.plan.name} was drained")
             if replica.has_exited:
                 raise ConfigError(f"{replica.plan.name} cannot load: {replica.failure()}")
-        return all(replica.address in self._fleet.router.report.ready for replica in standby)
+        return all(replica.address in report.ready for replica in standby)
 
     def _lacking(self, plan: ModelPlan) -> int:
         """How many more workers of the new plan the model needs."""
