@@ -1,165 +1,212 @@
-"""Kills workers and routers under load, and checks every answer against the same request alone.
+"""Kills, freezes and rolls a fleet under load, and checks every answer.
 
-The model has SmolLM2's tokenizer and two layers of random weights, so that the run is short.
+Each must equal the answer that the same request got alone, on the version that it names.
 """
 
 import argparse
 import asyncio
 import itertools
-import json
 import random
 import signal
 import sys
 import tempfile
+import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import aiohttp
 import psutil
 import uvloop
 
-from benchmarks.processes import Process, Processes, wait_for
-from benchmarks.workloads import SMALL
-from tokenway import Answer, AsyncClient, Client, TokenwayError
+from benchmarks.chaos_fleet import MODEL, WORDS, ChaosFleet
+from benchmarks.processes import Processes
+from tokenway import AsyncClient, TokenwayError
+from tokenway.client.request import GenerateOptions
 from tokenway_tools.tables import print_table
 
-_SHAPE = {"num_hidden_layers": 2, "hidden_size": 72, "intermediate_size": 128}
-_WORKER = ("--load-format", "dummy", "--hf-overrides", json.dumps(_SHAPE), "--num-threads", 1)
-_FAULTS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL)
-_USERS, _KINDS = 16, 100
+_USERS = 32
+_KINDS = 100
+_REQUESTS_PER_CLIENT = 10
+_REQUEST_SECONDS = 300
+_RUN_SECONDS = 3600
 _MEMORY_SLACK = 1.1
+_SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 8}, "minItems": 4}
+_SETTINGS: list[GenerateOptions] = [
+    {"top_p": 0.9, "repetition_penalty": 1.2, "presence_penalty": 0.5},
+    {"stop": ["x the", "og"], "min_tokens": 10, "top_k": 50},
+    {"json_schema": _SCHEMA},
+    {"temperature": 0, "frequency_penalty": 1, "logprobs": 2},
+]
+
+Fault = Callable[[], Awaitable[None]]
 
 
-def _options(number: int) -> dict[str, Any]:
-    words = random.Random(number).choices(
-        ["red", "fox", "산", "runs", "🙂", "over"], k=5 + number % 50
-    )
-    schema = {
-        "type": "array",
-        "items": {"type": "string", "maxLength": 40},
-        "minItems": 6,
-        "maxItems": 6,
-    }
-    extras: list[dict[str, Any]] = [
-        {"top_p": 0.9, "repetition_penalty": 1.2, "presence_penalty": 0.5},
-        {"stop": ["ing the", "tions"], "min_tokens": 30, "top_k": 500},
-        {"json_schema": schema},
-        {"temperature": 0, "frequency_penalty": 1, "logprobs": 2},
-    ]
+class Result(NamedTuple):
+    fingerprint: str
+    content: object
+    """All of the answer that no fault may change."""
+    has_moved: bool = False
+
+
+async def _ask(client: AsyncClient, http: aiohttp.ClientSession, kind: int, model: str) -> Result:
+    """One kind in ten is an HTTP call with four choices, and the others use gRPC."""
+    words = random.Random(kind).choices(WORDS, k=5 + kind % 50)
     chat = [{"role": "user", "content": " ".join(words)}]
+    max_tokens = 12 + kind // 3
+    if kind % 10 == 9:
+        body = {"model": model, "messages": chat, "seed": kind, "max_tokens": max_tokens, "n": 4}
+        async with http.post("/v1/chat/completions", json=body) as reply:
+            reply.raise_for_status()
+            completion = await reply.json()
+        return Result(completion["system_fingerprint"], completion["choices"])
+    options = _SETTINGS[kind % len(_SETTINGS)].copy()
+    options.update({"model": model, "seed": kind, "max_tokens": max_tokens})
+    answer = await client.generate(chat, timeout=_REQUEST_SECONDS, **options)
+    content = {
+        "version": answer.version,
+        "text": answer.text,
+        "token_ids": answer.token_ids,
+        "logprobs": answer.logprobs,
+        "finish_reason": answer.finish_reason,
+        "completion_tokens": answer.usage.completion_tokens,
+        "reproducible": answer.reproducible,
+    }
+    return Result(answer.fingerprint, content, has_moved=answer.migration_count > 0)
+
+
+class Load:
+    """Users who each send one request after another, and count what becomes of them."""
+
+    def __init__(self, fleet: ChaosFleet, http: aiohttp.ClientSession) -> None:
+        self.counts = Counter(dict.fromkeys(("requests", "lost", "different", "moved"), 0))
+        self.by_fingerprint: Counter[str] = Counter()
+        self.is_stopping = False
+        self._fleet = fleet
+        self._http = http
+        self._alone: dict[tuple[str, int], object] = {}
+        self._numbers = itertools.count()
+        self._open: set[int] = set()
+
+    async def record_answers_alone(self) -> None:
+        other = self._fleet.start_other_version()
+        await self._fleet.until_ready(other)
+        async with AsyncClient(self._fleet.routers[0].grpc) as client:
+            (model,) = await client.list_models()
+            for version, kind in itertools.product(model.versions, range(_KINDS)):
+                result = await _ask(client, self._http, kind, f"{MODEL}@{version.id}")
+                self._alone[result.fingerprint, kind] = result.content
+        await self._fleet.end(other, signal.SIGTERM)
+
+    async def run_user(self) -> None:
+        targets = [router.grpc for router in self._fleet.routers]
+        while not self.is_stopping:
+            async with AsyncClient(random.sample(targets, len(targets))) as client:
+                for _ in range(_REQUESTS_PER_CLIENT):
+                    await self._ask_and_check(client)
+
+    async def until_count(self, requests: int) -> None:
+        while self.counts["requests"] < requests:
+            await asyncio.sleep(0.05)
+
+    async def until_open_requests_end(self) -> None:
+        were_open = set(self._open)
+        while were_open & self._open:
+            await asyncio.sleep(0.05)
+
+    async def _ask_and_check(self, client: AsyncClient) -> None:
+        number = next(self._numbers)
+        kind = number % _KINDS
+        self._open.add(number)
+        try:
+            result = await _ask(client, self._http, kind, MODEL)
+        except (TokenwayError, aiohttp.ClientError, TimeoutError) as error:
+            self.counts["lost"] += 1
+            print(f"request {number} was lost: {error}", file=sys.stderr)
+            return
+        finally:
+            self._open.remove(number)
+            self.counts["requests"] += 1
+        self.by_fingerprint[result.fingerprint] += 1
+        self.counts["moved"] += result.has_moved
+        if result.content != self._alone.get((result.fingerprint, kind)):
+            self.counts["different"] += 1
+            print(f"request {number} differs from its answer alone", file=sys.stderr)
+
+
+def _faults(fleet: ChaosFleet, load: Load) -> dict[str, Fault]:
     return {
-        "input": chat,
-        "seed": number,
-        "max_tokens": 60 + number,
-        **extras[number % len(extras)],
+        "kill a worker": lambda: fleet.restart_worker(signal.SIGKILL),
+        "kill a router": lambda: fleet.restart_router(signal.SIGKILL),
+        "roll to the other version": fleet.roll,
+        "freeze a worker": lambda: fleet.freeze_worker(load.until_open_requests_end),
+        "lose all workers": fleet.restart_all_workers,
+        "drain a router": lambda: fleet.restart_router(signal.SIGTERM),
+        "drain a worker": lambda: fleet.restart_worker(signal.SIGTERM),
+        "freeze a router": lambda: fleet.freeze_router(load.until_open_requests_end),
+        "roll back": fleet.roll,
     }
 
 
-def _essence(answer: Answer) -> object:
-    return (
-        answer.text,
-        answer.token_ids,
-        answer.logprobs,
-        answer.finish_reason,
-        answer.usage.completion_tokens,
-    )
+async def _disturb(fleet: ChaosFleet, load: Load, requests: int, count: int | None) -> int:
+    """Spread the faults over the requests, and return how many there were."""
+    faults = _faults(fleet, load)
+    names = list(itertools.islice(itertools.cycle(faults), count or len(faults)))
+    began = time.monotonic()
+    for index, name in enumerate(names):
+        await load.until_count(index * requests // len(names))
+        done = load.counts["requests"]
+        print(f"{time.monotonic() - began:4.0f} s, {done:,} requests: {name}", file=sys.stderr)
+        await faults[name]()
+        await fleet.until_ready()
+    await load.until_count(requests)
+    return len(names)
 
 
-def _wait_for_all(routers: list[Process], workers: int) -> None:
-    for router in routers:
-        with Client(router.wait_until_ready().grpc) as client:
-            wait_for(lambda client=client: client.list_models()[0].ready_workers == workers)  # type: ignore[misc]
-
-
-async def _until_busy(victim: Process, routers: list[Process]) -> None:
-    """So that the fault lands on answers that are under way."""
-    async with AsyncClient((victim if victim in routers else routers[0]).grpc) as client:
-        while True:
-            if victim in routers:
-                held = (await client.list_models())[0].ongoing_requests
-            else:
-                held = sum(
-                    w.load.running for w in await client.list_workers() if w.address == victim.grpc
-                )
-            if held >= 3:
-                return
-            await asyncio.sleep(0.01)
-
-
-async def _run(
-    routers: list[Process], workers: list[Process], requests: int, faults: int
-) -> Counter[str]:
-    """The first router and the first worker are spared, so that a leak would show in them."""
-    counts, numbers = Counter[str](), itertools.count()
-    async with AsyncClient(routers[0].grpc) as client:
-        alone = [_essence(await client.generate(**_options(n))) for n in range(_KINDS)]
-
-    async def ask(until_requests: int, until_faults: int) -> None:
-        while counts["requests"] < until_requests or counts["faults"] < until_faults:
-            counts["requests"] += 1
-            kind = next(numbers) % _KINDS
-            async with AsyncClient(
-                [router.grpc for router in random.sample(routers, len(routers))]
-            ) as client:
-                try:
-                    answer = await client.generate(**_options(kind), timeout=120)
-                except TokenwayError as error:
-                    counts["lost"] += 1
-                    print(error, file=sys.stderr)
-                    continue
-            counts["different"] += _essence(answer) != alone[kind] or not answer.reproducible
-            counts["moved to another worker"] += answer.migration_count > 0
-
-    async def disturb() -> None:
-        victims = itertools.cycle([workers[1], routers[1], workers[2], routers[1]])
-        for victim, fault in zip(
-            victims, itertools.islice(itertools.cycle(_FAULTS), faults), strict=False
-        ):
-            await _until_busy(victim, routers)
-            victim.signal(fault)
-            await asyncio.to_thread(victim.popen.wait)
-            victim.start()
-            await asyncio.to_thread(_wait_for_all, routers, len(workers))
-            counts["faults"] += 1
-            counts[f"{'routers' if victim in routers else 'workers'} ended by {fault.name}"] += 1
-
-    await asyncio.gather(*(ask(3 * _KINDS, 0) for _ in range(_USERS)))
-    counts["requests"] = 0
-    steady = {"router": psutil.Process(routers[0].pid), "worker": psutil.Process(workers[0].pid)}
-    before = {name: process.memory_info().rss for name, process in steady.items()}
-    await asyncio.gather(disturb(), *(ask(requests, faults) for _ in range(_USERS)))
-    await asyncio.sleep(1)
-    for name, process in steady.items():
-        counts[f"{name} MB before"], after = before[name] // 10**6, process.memory_info().rss
-        counts[f"{name} MB after"] = after // 10**6
-        counts["leaks"] += after > _MEMORY_SLACK * before[name]
-    for router in routers:
+async def _count_leftovers(fleet: ChaosFleet) -> int:
+    """The requests and KV blocks that are still held when the load has ended."""
+    await asyncio.sleep(1)  # An idle worker reports twice a second.
+    count = 0
+    for router in fleet.routers:
         async with AsyncClient(router.grpc) as client:
-            loads = [worker.load for worker in await client.list_workers()]
-            counts["leaks"] += sum(load.used_blocks + load.running + load.waiting for load in loads)
-            counts["leaks"] += (await client.list_models())[0].ongoing_requests
+            for worker in await client.list_workers():
+                count += worker.load.used_blocks + worker.load.running + worker.load.waiting
+            count += (await client.list_models())[0].ongoing_requests
+    return count
+
+
+async def _run(fleet: ChaosFleet, requests: int, faults: int | None) -> Counter[str]:
+    spared = psutil.Process(fleet.routers[0].pid)
+    async with aiohttp.ClientSession(fleet.routers[0].http) as http:
+        load = Load(fleet, http)
+        counts = load.counts
+        await load.record_answers_alone()
+        async with asyncio.TaskGroup() as users:
+            for _ in range(_USERS):
+                users.create_task(load.run_user())
+            await load.until_count(5 * _KINDS)
+            counts["router MB before"] = spared.memory_info().rss // 10**6
+            counts["faults"] = await _disturb(fleet, load, requests, faults)
+            load.is_stopping = True
+    counts["router MB after"] = spared.memory_info().rss // 10**6
+    counts["leaks"] = await _count_leftovers(fleet)
+    counts["leaks"] += counts["router MB after"] > _MEMORY_SLACK * counts["router MB before"]
+    for fingerprint, count in load.by_fingerprint.items():
+        counts[f"answers with fingerprint {fingerprint}"] = count
     return counts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=1000, help="at least (1000)")
-    parser.add_argument("--faults", type=int, default=8)
+    parser.add_argument("--requests", type=int, default=20_000, help="at least (default: 20000)")
+    parser.add_argument("--faults", type=int, help="default: one of each kind")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
-        workers = [
-            processes.worker(SMALL, *_WORKER, "--num-gpu-blocks-override", 256) for _ in range(3)
-        ]
-        routers = [
-            processes.router([w.grpc for w in workers], "--drain-timeout", 0) for _ in range(2)
-        ]
-        _wait_for_all(routers, len(workers))
-        counts = uvloop.run(
-            asyncio.wait_for(_run(routers, workers, args.requests, args.faults), 1800)
-        )
-    counts.update(dict.fromkeys(("lost", "different", "leaks"), 0))
+        fleet = ChaosFleet(processes, Path(folder))
+        counts = uvloop.run(asyncio.wait_for(_run(fleet, args.requests, args.faults), _RUN_SECONDS))
     print_table(("Count", "Value"), counts.items())
-    if not counts["moved to another worker"]:
+    if not counts["moved"]:
         sys.exit("no fault landed on a running answer")
     sys.exit(bool(counts["lost"] or counts["different"] or counts["leaks"]))
 
