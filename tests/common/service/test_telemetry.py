@@ -1,76 +1,110 @@
-import asyncio
 import json
 import re
 import sys
+from collections import Counter
 
 import grpc
 import pytest
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
+from structlog.testing import capture_logs
 
 from benchmarks.processes import free_port
 from tests.support import engines
 from tests.support.engines import Scripted, Tripwire
-from tests.support.fleet import until
+from tests.support.fleet import choose_next, read_tokens, rest_of, until
 from tests.support.programs import ROOT, program, run
 from tests.support.stepping import random_ids
 from tokenway import TokenwayError
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_router.access.tenants import Tenants
 
-TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+KEY = "k" * 16
+TRACE = "0af7651916cd43dd8448eb211c80319c"
+PARENT = "b7ad6b7169203331"
 TRACEPARENT = f"00-{TRACE}-{PARENT}-01"
 
 
 @pytest.fixture
-async def scraped(fleet, tiny):
-    tripwire, port = Tripwire(), free_port()
-    worker = await fleet.worker(
-        tripwire.around(engines.native(tiny), lambda: worker.dispatcher.disconnect_all()),
-        metrics_port=port,
-    )
-    server = await fleet.router(worker, max_requests=1)
-    client, options = fleet.client(server), {"max_tokens": 200, "ignore_eos": True}
-    await client.generate(random_ids(40), **options)
+async def scraped(fleet, tmp_path):
+    """Both services' metrics after two answers, one of them moved, and three refusals."""
+    tripwire = Tripwire()
+    port = free_port()
+    engine = tripwire.around(Scripted(hold_at=5), lambda: worker.dispatcher.disconnect_all())
+    worker = await fleet.worker(engine, metrics_port=port)
+    keys = tmp_path / "keys.json"
+    keys.write_text(json.dumps({"tenants": {"team": {"keys": [KEY]}}}))
+    server = await fleet.router(worker, max_requests=1, tenants=Tenants(keys))
+    client = fleet.client(server, api_key=KEY)
+    await client.generate([5] * 40, max_tokens=4)
     tripwire.at = 3
-    async with client.stream(random_ids(40), **options) as stream:
-        await anext(stream)
-        with pytest.raises(TokenwayError, match="RESOURCE_EXHAUSTED"):
-            await client.generate("a")
-        [_ async for _ in stream]
+    stream = await read_tokens(client.stream([5] * 40, max_tokens=10), 5)
+    with pytest.raises(TokenwayError, match="RESOURCE_EXHAUSTED"):
+        await client.generate("a")
+    engine.release()
+    await rest_of(stream)
     with pytest.raises(TokenwayError, match="NOT_FOUND"):
         await client.generate("a", model="made up by a client")
-    http = await fleet.http(server)
-    return [
-        await (await http.get(url)).text()
-        for url in ("/metrics", f"http://127.0.0.1:{port}/metrics")
-    ]
+    with pytest.raises(TokenwayError, match="UNAUTHENTICATED"):
+        await fleet.client(server).generate("a")
+    http = await fleet.http(server, headers={"authorization": f"Bearer {KEY}"})
+    urls = ("/metrics", f"http://127.0.0.1:{port}/metrics")
+    return [await (await http.get(url)).text() for url in urls]
 
 
 def samples(texts):
-    return [
-        s
-        for text in texts
-        for family in text_string_to_metric_families(text)
-        for s in family.samples
-    ]
+    families = [family for text in texts for family in text_string_to_metric_families(text)]
+    return [sample for family in families for sample in family.samples]
 
 
 async def test_metrics_count_what_happened(scraped):
-    def total(name):
-        return sum(sample.value for sample in samples(scraped) if sample.name == f"tokenway_{name}")
+    def total(name, **labels):
+        named = [sample for sample in samples(scraped) if sample.name == f"tokenway_{name}"]
+        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
-    counted = (
-        "generated_tokens",
-        "prompt_tokens",
-        "cached_tokens",
-        "migrations",
-        "refusals",
-        "requests",
-    )
-    assert [total(f"{name}_total") for name in counted] == [400, 80, 32, 1, 1, 4]
-    assert (total("time_to_first_token_seconds_count"), total("workers_ready")) == (2, 1)
+    assert total("generated_tokens_total", tenant="team") == 14
+    assert total("prompt_tokens_total", tenant="team") == 80
+    assert total("refusals_total", tenant="team", model="tiny") == 1
+    assert total("migrations_total") == 1
+    assert total("requests_total") == 5
+    assert total("requests_total", outcome="unauthenticated") == 1
+    assert total("time_to_first_token_seconds_count") == 2
+    assert total("workers_ready") == 1
+    (version,) = {sample.labels.get("version") for sample in samples(scraped)} - {None, ""}
+    assert total("version_workers_ready", version=version) == 1
+    assert total("requests_total", version=version) == 2
     assert {sample.labels.get("model", "") for sample in samples(scraped)} == {"", "tiny"}
+
+
+@pytest.mark.slow
+async def test_cached_tokens_are_counted(fleet, tiny):
+    client = await fleet.serving(engines.native(tiny))
+    for _ in range(2):
+        await client.generate(random_ids(40), max_tokens=1)
+    labels = {"model": "tiny", "tenant": ""}
+    registry = client.server.router.metrics.registry
+    assert registry.get_sample_value("tokenway_cached_tokens_total", labels) == 32
+
+
+async def test_the_last_line_of_a_request_has_enough_to_bill_and_debug_from(fleet):
+    client = await fleet.serving(Scripted(hold_at=2), Scripted())
+    choose_next(client.server, client.workers[0])
+    with capture_logs() as lines:
+        stream = await read_tokens(client.stream([5] * 7, max_tokens=4), 2)
+        await client.workers[0].kill()
+        answer = await rest_of(stream)
+        with pytest.raises(TokenwayError):
+            await client.tokenize("a", model="unknown")
+    answered, refused = [line for line in lines if "migrations" in line]
+    assert answered["request_id"] == answer.request_id
+    assert answered["version"] == answer.version
+    assert answered["workers"] == [worker.address for worker in client.workers]
+    assert answered["migrations"] == 1
+    assert answered["prompt_tokens"] == 7
+    assert answered["generated_tokens"] == 4
+    assert 0 <= answered["queue_seconds"] <= answered["first_token_seconds"] <= answered["seconds"]
+    assert refused["reason"] == "model_not_found"
 
 
 async def test_promtool_accepts_the_metrics_and_the_dashboards_queries(scraped, tmp_path):
@@ -117,7 +151,8 @@ async def collector(fleet, protocol, spans):
             receive(trace_service_pb2.ExportTraceServiceRequest.FromString(await request.read()))
             return web.Response()
 
-        await (runner := web.ServerRunner(web.Server(export))).setup()
+        runner = web.ServerRunner(web.Server(export))
+        await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port).start()
         fleet.push_async_callback(runner.cleanup)
     return f"http://127.0.0.1:{port}"
@@ -125,16 +160,18 @@ async def collector(fleet, protocol, spans):
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 async def test_one_trace_spans_router_and_workers_across_a_migration(fleet, monkeypatch, protocol):
-    spans, tripwire, workers = [], Tripwire(), []
+    spans = []
+    tripwire = Tripwire()
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", await collector(fleet, protocol, spans))
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
-    for n in range(2):
-        workers.append(
-            await fleet.worker(
-                tripwire.around(Scripted(), lambda n=n: workers[n].dispatcher.disconnect_all())
-            )
-        )
+
+    async def worker_that_closes_its_stream():
+        engine = tripwire.around(Scripted(), lambda: worker.dispatcher.disconnect_all())
+        worker = await fleet.worker(engine)
+        return worker
+
+    workers = [await worker_that_closes_its_stream() for _ in range(2)]
     tripwire.at = 2
     await fleet.client(await fleet.router(*workers)).generate(
         "zebra", max_tokens=5, traceparent=TRACEPARENT
@@ -143,44 +180,40 @@ async def test_one_trace_spans_router_and_workers_across_a_migration(fleet, monk
     (routed,) = [span for service, span in spans if service == "tokenway-router"]
     assert {span.trace_id.hex() for _, span in spans} == {TRACE}
     assert routed.parent_span_id.hex() == PARENT
-    assert [span.parent_span_id for service, span in spans if service == "tokenway-worker"] == [
-        routed.span_id
-    ] * 2
+    in_workers = [span for service, span in spans if service == "tokenway-worker"]
+    assert [span.parent_span_id for span in in_workers] == [routed.span_id] * 2
     assert {a.key: a.value.int_value for a in routed.attributes}["tokenway.migrations"] == 1
     assert not any(secret in str(spans) for secret in ("zebra", "quick"))
 
 
-async def test_ids_and_trace_context_reach_both_logs_per_request(fleet, capsys):
+async def test_ids_and_trace_context_reach_both_logs_per_request(fleet):
     server = (await fleet.serving(Scripted([]))).server
+    http = await fleet.http(server)
+    stub = fleet.stub(server)
     headers = {"x-request-id": "by-header", "traceparent": TRACEPARENT}
-    await (await fleet.http(server)).post("/v1/completions", json={"prompt": "a"}, headers=headers)
-    await (
-        fleet.stub(server)
-        .Generate(pb.GenerateRequest(prompt="a"), metadata=tuple(headers.items()))
-        .read()
-    )
     commands = [
         pb.GenerateManyRequest(
-            generate={"request_id": f"id-{c}", "prompt": "a"},
-            traceparent=f"00-{c * 32}-{PARENT}-01",
+            generate={"request_id": f"id-{digit}", "prompt": "a"},
+            traceparent=f"00-{digit * 32}-{PARENT}-01",
         )
-        for c in "ab"
+        for digit in "ab"
     ]
-    [_ async for _ in fleet.stub(server).GenerateMany(iter(commands))]
-    await asyncio.sleep(0)
-    lines = [line for line in "".join(capsys.readouterr()).splitlines() if "request ended" in line]
-    pairs = [("by-header", TRACE), ("id-a", "a" * 32), ("id-b", "b" * 32)]
-    assert [sum(name in line and trace in line for line in lines) for name, trace in pairs] == [
-        4,
-        2,
-        2,
-    ]
+    with capture_logs() as lines:
+        await http.post("/v1/completions", json={"prompt": "a"}, headers=headers)
+        request = pb.GenerateRequest(prompt="a")
+        [_ async for _ in stub.Generate(request, metadata=tuple(headers.items()))]
+        [_ async for _ in stub.GenerateMany(iter(commands))]
+    ended = [line for line in lines if line["event"] == "request ended"]
+    counts = Counter((line["request_id"], line["trace_id"]) for line in ended)
+    assert counts == {("by-header", TRACE): 4, ("id-a", "a" * 32): 2, ("id-b", "b" * 32): 2}
 
 
+@pytest.mark.slow
 def test_tracing_that_is_off_imports_nothing():
     script = (
-        "import sys, tokenway_router.app; from tokenway_common.service.tracing import Tracing;"
-        "Tracing('a').span('b', '').end();"
+        "import sys, tokenway_router.app;"
+        "from tokenway_common.service.tracing import TraceContext, Tracing;"
+        "Tracing('a').span('b', TraceContext()).end();"
         "print([name for name in sys.modules if 'opentelemetry' in name])"
     )
     assert run(sys.executable, "-c", script).stdout == "[]\n"
