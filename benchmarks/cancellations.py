@@ -23,13 +23,13 @@ async def _main() -> None:
         call.cancel()
 
     rows = []
-    with paced_fleet(0.1) as services:
-        async with open_async_channel(services[0].grpc) as channel:
+    with paced_fleet(0.1) as fleet:
+        async with open_async_channel(fleet.router.grpc) as channel:
             stub = InferenceServiceStub(channel)
             for calls in range(100, 100_001, 100):
                 await asyncio.gather(*map(cancel_one, range(100)))
                 if calls % 20_000 == 0:
-                    sizes = (psutil.Process(each.pid).memory_info().rss / 1e6 for each in services)
+                    sizes = (psutil.Process(each.pid).memory_info().rss / 1e6 for each in fleet)
                     rows.append((f"{calls:,}", *(f"{size:.1f}" for size in sizes)))
     print_table(("Cancelled calls", "Router (MB)", "Worker (MB)"), rows)
 

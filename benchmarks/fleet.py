@@ -10,25 +10,31 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.processes import Process, Processes, wait_for
 from benchmarks.workloads import SMALL, WORKLOADS, Workload, bench
 from tokenway import AsyncClient, Client, TokenwayError
+from tokenway.client.request import GenerateOptions
 from tokenway.probe import is_serving
 from tokenway_tools.tables import print_table
 
 Figures = Iterator[tuple[str, str]]
 _POLICIES = ("first-token", "round-robin")
-_PREFIX, _PREFIXES = 1024, 18
-_BLOCKS = round(_PREFIXES * _PREFIX / 1.8 / 16)
+_PREFIX_TOKENS = 1024
+_PREFIXES = 18
+_BLOCKS = round(_PREFIXES * _PREFIX_TOKENS / 1.8 / 16)
+"""The prefixes total 1.8 times one worker's cache."""
 _SHORT = Workload(at_once=32, requests=256, prompt=64, output=32)
+_OVERLOAD = 5
+_OVERLOAD_ROUNDS = 5
+_OVERLOAD_SECONDS = 20
+_TOKENS_BEFORE_FAULT = 20
 
 
 def _start(processes: Processes, count: int, *flags: object) -> list[Process]:
-    return [
-        worker.wait_until_ready()
-        for worker in [processes.worker(SMALL, *flags) for _ in range(count)]
-    ]
+    workers = [processes.worker(SMALL, *flags) for _ in range(count)]
+    return [worker.wait_until_ready() for worker in workers]
 
 
 def _router(processes: Processes, workers: list[Process], *flags: object) -> Process:
@@ -41,130 +47,145 @@ def _ids(count: int) -> list[int]:
     return random.choices(range(1000, 30_000), k=count)
 
 
+def _first_token_seconds(client: Client, prefix: list[int]) -> float:
+    began = time.perf_counter()
+    with client.stream(prefix + _ids(16), max_tokens=4, ignore_eos=True) as stream:
+        next(stream)
+        seconds = time.perf_counter() - began
+        list(stream)
+    return seconds
+
+
 def routing(processes: Processes) -> Figures:
-    first_token = {}
+    mean_ms = {}
     for policy in _POLICIES:
         workers = _start(processes, 2, "--num-threads", 1, "--num-gpu-blocks-override", _BLOCKS)
         router = _router(processes, workers, "--routing", policy)
-        prefixes, order, times = [_ids(_PREFIX) for _ in range(_PREFIXES)], random.Random(0), []
+        prefixes = [_ids(_PREFIX_TOKENS) for _ in range(_PREFIXES)]
+        order = random.Random(0)
         with Client(router.grpc) as client:
-            for index in [
-                *order.sample(range(_PREFIXES), _PREFIXES),
-                *order.choices(range(_PREFIXES), k=54),
-            ]:
-                began = time.perf_counter()
-                with client.stream(
-                    prefixes[index] + _ids(16), max_tokens=4, ignore_eos=True
-                ) as stream:
-                    next(stream)
-                    times.append(time.perf_counter() - began)
-                    list(stream)
-        first_token[policy] = 1000 * statistics.mean(times[_PREFIXES:])
-        yield f"Mean first token, shared prefixes, {policy}", f"{first_token[policy]:.0f} ms"
-    yield "Ratio", f"{first_token['round-robin'] / first_token['first-token']:.1f}"
+            for prefix in order.sample(prefixes, _PREFIXES):
+                _first_token_seconds(client, prefix)
+            again = order.choices(prefixes, k=3 * _PREFIXES)
+            seconds = [_first_token_seconds(client, prefix) for prefix in again]
+        mean_ms[policy] = 1000 * statistics.mean(seconds)
+        yield f"Mean first token, shared prefixes, {policy}", f"{mean_ms[policy]:.0f} ms"
+    yield "Ratio", f"{mean_ms['round-robin'] / mean_ms['first-token']:.1f}"
 
 
 def unshared(processes: Processes) -> Figures:
     """Both policies get the same workers and take turns to go first, so only the policy differs."""
     workers = _start(processes, 2, "--num-threads", 1)
     routers = {policy: _router(processes, workers, "--routing", policy) for policy in _POLICIES}
-    flags, ratios = WORKLOADS["batch"].flags, []
-    for round_number in range(8):
-        speeds = {
-            policy: bench(routers[policy].grpc, SMALL, *flags)["output_throughput"]
-            for policy in _POLICIES[:: -1 if round_number % 2 else 1]
-        }
+    order = list(_POLICIES)
+    ratios = []
+    for _ in range(8):
+        speeds = {}
+        for policy in order:
+            result = bench(routers[policy].grpc, SMALL, *WORKLOADS["batch"].flags)
+            speeds[policy] = result["output_throughput"]
         ratios.append(speeds["first-token"] / speeds["round-robin"])
-    yield (
-        "Throughput without sharing, over round-robin",
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
-    )
+        order.reverse()
+    figure = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+    yield "Throughput without sharing, over round-robin", figure
 
 
-async def _open_loop(
-    target: str, rate: float, seconds: float
-) -> tuple[float, list[float], list[bool]]:
-    """Answers a second once settled, the time of each refusal, and the probes' results.
+class _Overload(NamedTuple):
+    goodput: float
+    """Answers a second, once settled."""
+    refusal_seconds: list[float]
+    probes_answered: list[bool]
 
-    A batch of answers ends together, so their tokens are counted, which come evenly.
-    """
-    tokens: list[float] = []
-    refusals: list[float] = []
+
+async def _open_loop(target: str, rate: float, seconds: float) -> _Overload:
+    """A batch of answers ends together, so their tokens are counted, which come evenly."""
+    token_times: list[float] = []
+    refusal_seconds: list[float] = []
     probes: list[asyncio.Task[bool]] = []
 
     async def ask() -> None:
-        prompt, sent = _ids(_SHORT.prompt), time.perf_counter()
+        sent = time.perf_counter()
+        stream = client.stream(_ids(_SHORT.prompt), max_tokens=_SHORT.output, ignore_eos=True)
+        arrivals = []
         try:
-            arrivals = [
-                time.perf_counter() - began
-                async for delta in client.stream(prompt, max_tokens=_SHORT.output, ignore_eos=True)
-                for _ in delta.token_ids
-            ]
-            tokens.extend(arrivals)
+            async for delta in stream:
+                arrivals += [time.perf_counter() - began] * len(delta.token_ids)
         except TokenwayError as error:
             if error.retry_after is None:
                 raise
-            refusals.append(time.perf_counter() - sent)
+            refusal_seconds.append(time.perf_counter() - sent)
+        else:
+            token_times.extend(arrivals)
 
     async with AsyncClient(target) as client, asyncio.TaskGroup() as tasks:
-        began = due = time.perf_counter()
-        while (due := due + random.expovariate(rate)) < began + seconds:
-            await asyncio.sleep(due - time.perf_counter())
+        began = time.perf_counter()
+        due = random.expovariate(rate)
+        while due < seconds:
+            await asyncio.sleep(began + due - time.perf_counter())
             tasks.create_task(ask())
-            if due - began > len(probes):
+            if due > len(probes):
                 probes.append(tasks.create_task(asyncio.to_thread(is_serving, target)))
-    answers = sum(seconds / 4 < at <= seconds for at in tokens) / _SHORT.output
-    return answers / (3 * seconds / 4), sorted(refusals), [probe.result() for probe in probes]
+            due += random.expovariate(rate)
+    settled_at = seconds / 4
+    answers = sum(settled_at < at <= seconds for at in token_times) / _SHORT.output
+    goodput = answers / (seconds - settled_at)
+    return _Overload(goodput, refusal_seconds, [probe.result() for probe in probes])
 
 
 def overload(processes: Processes) -> Figures:
     router = _router(processes, _start(processes, 1, "--max-num-seqs", 16))
-    peaks = [bench(router.grpc, SMALL, *_SHORT.flags)["request_throughput"]]
-    shares: list[float] = []
-    refusals: list[float] = []
-    probes: list[bool] = []
-    for _ in range(5):
-        goodput, refused, answers = asyncio.run(_open_loop(router.grpc, 5 * peaks[-1], 20))
-        peaks.append(bench(router.grpc, SMALL, *_SHORT.flags)["request_throughput"])
+
+    def peak() -> float:
+        return float(bench(router.grpc, SMALL, *_SHORT.flags)["request_throughput"])
+
+    peaks = [peak()]
+    shares = []
+    refusal_seconds = []
+    probes = []
+    for _ in range(_OVERLOAD_ROUNDS):
+        result = asyncio.run(_open_loop(router.grpc, _OVERLOAD * peaks[-1], _OVERLOAD_SECONDS))
+        peaks.append(peak())
         # The peak is taken before and after, since a machine's speed drifts.
-        shares.append(goodput / statistics.mean(peaks[-2:]))
-        refusals, probes = sorted(refusals + refused), probes + answers
+        shares.append(result.goodput / statistics.mean(peaks[-2:]))
+        refusal_seconds += result.refusal_seconds
+        probes += result.probes_answered
     yield "Peak, closed loop", f"{statistics.median(peaks):.1f} requests/s"
-    yield (
-        "Goodput at 5 times that",
-        f"{statistics.median(shares):.0%} of the peak ({min(shares):.0%}-{max(shares):.0%})",
+    figure = f"{statistics.median(shares):.0%} of the peak ({min(shares):.0%}-{max(shares):.0%})"
+    yield f"Goodput at {_OVERLOAD} times that", figure
+    refusal_ms = [1000 * seconds for seconds in refusal_seconds]
+    p99 = statistics.quantiles(refusal_ms, n=100)[-1]
+    figure = (
+        f"median {statistics.median(refusal_ms):.1f}, p99 {p99:.1f}, most {max(refusal_ms):.1f}"
     )
-    ranks = ", ".join(
-        f"{name} {1000 * refusals[int(q * (len(refusals) - 1))]:.1f}"
-        for name, q in (("median", 0.5), ("p99", 0.99), ("most", 1))
-    )
-    yield f"{len(refusals):,} refusals (ms)", ranks
+    yield f"{len(refusal_ms):,} refusals (ms)", figure
     yield "Health probes answered", f"{sum(probes)} of {len(probes)}"
 
 
 def pauses(processes: Processes) -> Figures:
     workers = _start(processes, 2)
     routers = [_router(processes, workers) for _ in range(2)]
+    options: GenerateOptions = {"seed": 1, "max_tokens": 80, "ignore_eos": True}
+
+    def are_workers_idle() -> bool:
+        return [each.load.running for each in client.list_workers() if each.models] == [0, 0]
+
+    def busy_worker() -> Process:
+        busy = {each.address for each in client.list_workers() if each.load.running}
+        return next(worker for worker in workers if worker.grpc in busy)
+
     with Client([router.grpc for router in routers]) as client:
-        options = {"seed": 1, "max_tokens": 80, "ignore_eos": True}
-        expected = client.generate("Once upon a time", **options).text  # type: ignore[arg-type]
-        for whom, fault in (
-            ("worker", signal.SIGSTOP),
-            ("router", signal.SIGKILL),
-            ("worker", signal.SIGKILL),
+        expected = client.generate("Once upon a time", **options).text
+        for whom, find_victim, fault in (
+            ("worker", busy_worker, signal.SIGSTOP),
+            ("router", lambda: routers[0], signal.SIGKILL),
+            ("worker", busy_worker, signal.SIGKILL),
         ):
-            wait_for(lambda: [w.load.running for w in client.list_workers() if w.models] == [0, 0])
-            stream, arrivals = client.stream("Once upon a time", **options), []  # type: ignore[arg-type]
-            for _ in stream:
-                arrivals.append(time.perf_counter())
-                if len(arrivals) == 20:
-                    busy = {each.address for each in client.list_workers() if each.load.running}
-                    victim = (
-                        routers[0]
-                        if whom == "router"
-                        else next(w for w in workers if w.grpc in busy)
-                    )
-                    victim.signal(fault)
+            wait_for(are_workers_idle)
+            stream = client.stream("Once upon a time", **options)
+            arrivals = [time.perf_counter() for _ in itertools.islice(stream, _TOKENS_BEFORE_FAULT)]
+            victim = find_victim()
+            victim.signal(fault)
+            arrivals += [time.perf_counter() for _ in stream]
             victim.signal(signal.SIGCONT)
             pause = max(later - earlier for earlier, later in itertools.pairwise(arrivals))
             verdict = "same" if stream.answer.text == expected else "DIFFERENT"

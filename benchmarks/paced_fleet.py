@@ -5,14 +5,20 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.processes import Process, Processes, free_port
 from tokenway.v1 import inference_pb2 as pb
 
 
+class PacedFleet(NamedTuple):
+    router: Process
+    workers: Process
+    """One process holds them all. Its address is the first one's."""
+
+
 @contextlib.contextmanager
-def paced_fleet(step_seconds: float, workers: int = 1) -> Iterator[tuple[Process, Process]]:
-    """A router, and the process that holds its workers."""
+def paced_fleet(step_seconds: float, workers: int = 1) -> Iterator[PacedFleet]:
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
         ports = [free_port() for _ in range(workers)]
         paced = processes.start(
@@ -21,7 +27,7 @@ def paced_fleet(step_seconds: float, workers: int = 1) -> Iterator[tuple[Process
         paced.grpc = f"127.0.0.1:{ports[0]}"
         router = processes.router([f"127.0.0.1:{port}" for port in ports])
         paced.wait_for(lambda: len(router.events("worker joined")) == workers)
-        yield router, paced
+        yield PacedFleet(router, paced)
 
 
 def request(number: int, prompt: int, output: int) -> pb.GenerateRequest:

@@ -1,11 +1,13 @@
 """What the router costs, with workers that run no model."""
 
+import argparse
 import asyncio
+import dataclasses
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
 
 import psutil
 import uvloop
@@ -20,117 +22,140 @@ from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_common.link.worker_pb2_grpc import WorkerServiceStub
 from tokenway_tools.tables import print_table
 
+Figures = AsyncIterator[tuple[str, str]]
+Send = Callable[[InferenceServiceStub, list[pb.GenerateRequest]], Awaitable[int]]
+"""Sends all requests at once, and returns the number of deltas."""
 
-async def _deltas(stub: Any, requests: list[pb.GenerateRequest], many: bool) -> int:
-    if many:
-        call = stub.GenerateMany(pb.GenerateManyRequest(generate=each) for each in requests)
-        return sum([sum(e.HasField("delta") for e in batch.responses) async for batch in call])
 
-    async def one(each: pb.GenerateRequest) -> int:
+@dataclasses.dataclass(frozen=True)
+class _Load:
+    streams: int
+    prompt: int
+    output: int
+    workers: int = 1
+
+
+class _Cost(NamedTuple):
+    cpu_seconds: float
+    tokens_per_delta: float
+    """1 if the router merged none."""
+
+
+async def _generate(stub: InferenceServiceStub, requests: list[pb.GenerateRequest]) -> int:
+    async def count_deltas(each: pb.GenerateRequest) -> int:
         return sum([event.HasField("delta") async for event in stub.Generate(each)])
 
-    return sum(await asyncio.gather(*map(one, requests)))
+    return sum(await asyncio.gather(*map(count_deltas, requests)))
 
 
-async def _cost(
-    router: Process, streams: int, prompt: int, output: int, many: bool
-) -> tuple[float, float]:
-    """The router's CPU seconds, and the tokens in a delta, which is 1 if nothing merged."""
+async def _generate_many(stub: InferenceServiceStub, requests: list[pb.GenerateRequest]) -> int:
+    deltas = 0
+    async for batch in stub.GenerateMany(pb.GenerateManyRequest(generate=r) for r in requests):
+        deltas += sum(event.HasField("delta") for event in batch.responses)
+    return deltas
+
+
+async def _cost(router: Process, load: _Load, send: Send) -> _Cost:
     process = psutil.Process(router.pid)
+    requests = [request(number, load.prompt, load.output) for number in range(load.streams)]
     async with open_async_channel(router.grpc) as channel:
-        stub, requests = (
-            InferenceServiceStub(channel),
-            [request(n, prompt, output) for n in range(streams)],
-        )
-        await _deltas(stub, [request(0, 8, 2)], many)
-        before = sum(process.cpu_times()[:2])
-        deltas = await _deltas(stub, requests, many)
-        return sum(process.cpu_times()[:2]) - before, streams * output / deltas
+        stub = InferenceServiceStub(channel)
+        await send(stub, [request(0, prompt=8, output=2)])
+        before = process.cpu_times()
+        deltas = await send(stub, requests)
+        after = process.cpu_times()
+    cpu_seconds = (after.user + after.system) - (before.user + before.system)
+    return _Cost(cpu_seconds, load.streams * load.output / deltas)
+
+
+async def tokens() -> Figures:
+    for name, send, step_seconds, output in (
+        ("Generate", _generate, 0.05, 200),
+        ("GenerateMany", _generate_many, 0.02, 500),
+    ):
+        load = _Load(streams=256, prompt=128, output=output)
+        with paced_fleet(step_seconds) as fleet:
+            cost = await _cost(fleet.router, load, send)
+        rate = load.streams * load.output / cost.cpu_seconds
+        figure = f"{rate:,.0f} tokens per CPU-second, {cost.tokens_per_delta:.3f} a delta"
+        yield f"{name}, {load.streams} streams", figure
+
+
+async def latency() -> Figures:
+    with paced_fleet(0.02) as fleet:
+        medians = await _first_token_ms(fleet.router, fleet.workers)
+    direct = medians.pop("direct")
+    for method, routed in medians.items():
+        yield f"{method}, added to the first token", f"{routed - direct:.2f} ms, to {direct:.2f}"
 
 
 async def _first_token_ms(router: Process, worker: Process) -> dict[str, float]:
     """Medians on an idle fleet, in alternation. Only `Generate` has to open a call each time."""
-    times: dict[str, list[float]] = defaultdict(list)
+    asked = request(0, prompt=128, output=2)
+    job = link.Job(prompt_ids=asked.token_ids.ids, max_tokens=2, sampling=NEUTRAL_SAMPLING)
+
+    # Each of these yields, for every message of one answer, whether it holds a token.
+    async def direct() -> AsyncIterator[bool]:
+        await run.write(link.RunRequest(starts=[link.Start(id=1, job=job)]))
+        message = link.RunResponse()
+        while not message.endings:
+            message = await run.read()
+            yield bool(message.tokens.ids)
+
+    async def generate_many() -> AsyncIterator[bool]:
+        await many.write(pb.GenerateManyRequest(generate=asked))
+        kinds: list[str] = []
+        while "finished" not in kinds:
+            kinds = [event.WhichOneof("event") for event in (await many.read()).responses]
+            yield "delta" in kinds
+
+    async def generate() -> AsyncIterator[bool]:
+        async for event in stub.Generate(asked):
+            yield event.HasField("delta")
+
+    ways = {"direct": direct, "GenerateMany": generate_many, "Generate": generate}
+    seconds: dict[str, list[float]] = defaultdict(list)
     async with open_async_channel(router.grpc) as near, open_async_channel(worker.grpc) as far:
-        stub, run, asked = (
-            InferenceServiceStub(near),
-            WorkerServiceStub(far).Run(),
-            request(0, 128, 2),
-        )
+        stub = InferenceServiceStub(near)
         many = stub.GenerateMany()
-        job = link.Job(prompt_ids=asked.token_ids.ids, max_tokens=2, sampling=NEUTRAL_SAMPLING)
-
-        async def time_it(
-            name: str,
-            call: Any,
-            has_token: Callable[[Any], object],
-            has_ended: Callable[[Any], object],
-        ) -> None:
-            while not has_token(message := await call.read()):
-                pass
-            times[name].append(time.perf_counter() - began)
-            while not has_ended(message):
-                message = await call.read()
-            await asyncio.sleep(0.002)  # The last request's log lines are not this one's cost.
-
-        def has(event: str) -> Callable[[Any], bool]:
-            return lambda message: any(
-                e.HasField(event) for e in getattr(message, "responses", [message])
-            )
-
-        for number in range(150):
-            began = time.perf_counter()
-            await run.write(link.RunRequest(starts=[link.Start(id=number, job=job)]))
-            await time_it("direct", run, lambda m: m.tokens.ids, lambda m: m.endings)
-            began = time.perf_counter()
-            await many.write(pb.GenerateManyRequest(generate=asked))
-            await time_it("GenerateMany", many, has("delta"), has("finished"))
-            began = time.perf_counter()
-            await time_it("Generate", stub.Generate(asked), has("delta"), has("finished"))
-    return {name: 1000 * statistics.median(each) for name, each in times.items()}
+        run = WorkerServiceStub(far).Run()
+        for _ in range(150):
+            for name, ask in ways.items():
+                began = time.perf_counter()
+                arrivals = [time.perf_counter() async for has_token in ask() if has_token]
+                seconds[name].append(arrivals[0] - began)
+                await asyncio.sleep(0.002)  # This request's log lines are not the next one's cost.
+    return {name: 1000 * statistics.median(each) for name, each in seconds.items()}
 
 
-async def _figures() -> AsyncIterator[tuple[str, str]]:
-    for name, many, step, output in (
-        ("Generate", False, 0.05, 200),
-        ("GenerateMany", True, 0.02, 500),
-    ):
-        with paced_fleet(step) as (router, worker):
-            seconds, merged = await _cost(router, 256, 128, output, many)
-            yield (
-                f"{name}, 256 streams",
-                f"{256 * output / seconds:,.0f} tokens per CPU-second, {merged:.3f} a delta",
-            )
-            if many:
-                medians = await _first_token_ms(router, worker)
-                direct = medians.pop("direct")
-                for method, routed in medians.items():
-                    yield (
-                        f"{method}, added to the first token",
-                        f"{routed - direct:.2f} ms, to {direct:.2f}",
-                    )
-    with paced_fleet(0.5) as (router, _):
-        seconds, _ = await _cost(router, 2000, 128, 12, many=False)
-        resident = psutil.Process(router.pid).memory_info().rss / 1e6
-        yield (
-            "2,000 Generate streams at once",
-            f"{seconds:.1f} CPU-seconds, {resident:.0f} MB resident",
-        )
-    base = {"streams": 200, "prompt": 1000, "output": 50, "workers": 2}
-    costs = {}
-    for grown in ("", *base):
-        sizes = {name: size * 10 if name == grown else size for name, size in base.items()}
-        with paced_fleet(0.1 if grown == "streams" else 0.02, sizes.pop("workers")) as (router, _):
-            costs[grown] = (await _cost(router, **sizes, many=True))[0]
-        if grown:
-            yield (
-                f"Router CPU with 10 times the {grown}",
-                f"{costs[grown] / costs['']:.1f} times {costs['']:.2f} s",
-            )
+async def memory() -> Figures:
+    with paced_fleet(0.5) as fleet:
+        cost = await _cost(fleet.router, _Load(streams=2000, prompt=128, output=12), _generate)
+        megabytes = psutil.Process(fleet.router.pid).memory_info().rss / 1e6
+    figure = f"{cost.cpu_seconds:.1f} CPU-seconds, {megabytes:.0f} MB resident"
+    yield "2,000 Generate streams at once", figure
+
+
+async def scaling() -> Figures:
+    async def cpu_seconds(load: _Load) -> float:
+        step_seconds = 0.1 if load.streams > base.streams else 0.02
+        with paced_fleet(step_seconds, load.workers) as fleet:
+            return (await _cost(fleet.router, load, _generate_many)).cpu_seconds
+
+    base = _Load(streams=200, prompt=1000, output=50, workers=2)
+    base_seconds = await cpu_seconds(base)
+    for name, size in dataclasses.asdict(base).items():
+        seconds = await cpu_seconds(dataclasses.replace(base, **{name: 10 * size}))
+        figure = f"{seconds / base_seconds:.1f} times {base_seconds:.2f} s"
+        yield f"Router CPU with 10 times the {name}", figure
 
 
 async def _main() -> None:
-    print_table(("Figure", "Value"), [row async for row in _figures()])
+    parts = {part.__name__: part for part in (tokens, latency, memory, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    rows = [row for name in parser.parse_args().only async for row in parts[name]()]
+    print_table(("Figure", "Value"), rows)
 
 
 if __name__ == "__main__":
