@@ -2,15 +2,19 @@
 
 from aiohttp import web
 
+from tokenway_router.api.anthropic import errors as anthropic_errors
+from tokenway_router.api.anthropic import routes as anthropic_routes
 from tokenway_router.api.http import probes
 from tokenway_router.api.http.application import Application
 from tokenway_router.api.http.errors import ErrorFormat
 from tokenway_router.api.http.server import Server
 from tokenway_router.api.openai import errors as openai_errors
 from tokenway_router.api.openai import routes as openai_routes
+from tokenway_router.api.openai.responses import errors as responses_errors
+from tokenway_router.api.openai.responses import routes as responses_routes
 from tokenway_router.router import Router
 
-ROUTES = (*openai_routes.ROUTES, *probes.ROUTES)
+ROUTES = (*openai_routes.ROUTES, *responses_routes.ROUTES, *anthropic_routes.ROUTES, *probes.ROUTES)
 
 
 class HttpServer(Server):
@@ -23,4 +27,8 @@ def build_application(router: Router) -> web.Application:
 
 
 def _error_format_for(path: str) -> ErrorFormat:
+    if path.startswith(anthropic_routes.PATH):
+        return anthropic_errors.error_reply
+    if path.startswith(responses_routes.PATH):
+        return responses_errors.error_reply
     return openai_errors.error_reply

@@ -1,0 +1,1 @@
+"""`/v1/responses`, without a store: each request carries its whole conversation."""
