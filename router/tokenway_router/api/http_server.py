@@ -1,7 +1,5 @@
 """The router's HTTP server: every dialect's routes on one port."""
 
-from aiohttp import web
-
 from tokenway_router.api.anthropic import errors as anthropic_errors
 from tokenway_router.api.anthropic import routes as anthropic_routes
 from tokenway_router.api.http import probes
@@ -20,10 +18,6 @@ ROUTES = (*openai_routes.ROUTES, *responses_routes.ROUTES, *anthropic_routes.ROU
 class HttpServer(Server):
     def __init__(self, router: Router) -> None:
         super().__init__(Application(router, ROUTES, _error_format_for))
-
-
-def build_application(router: Router) -> web.Application:
-    return Application(router, ROUTES, _error_format_for).web
 
 
 def _error_format_for(path: str) -> ErrorFormat:
