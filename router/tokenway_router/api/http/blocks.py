@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.api.http.bodies import JsonObject
-from tokenway_router.api.http.reply import Reply, parts_of
+from tokenway_router.api.http.reply import Reply
 from tokenway_router.api.http.writing import named_event
 
 
@@ -52,7 +52,9 @@ class BlockReply(Reply):
         self._events: list[bytes] = []
 
     async def add(self, index: int, delta: pb.Delta) -> None:
-        for part in parts_of(delta):
+        if delta.text and not delta.parts:
+            self._extend(BlockKind.TEXT, delta.text)
+        for part in delta.parts:
             match part.WhichOneof("kind"):
                 case "text":
                     self._extend(BlockKind.TEXT, part.text)

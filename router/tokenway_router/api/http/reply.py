@@ -46,19 +46,6 @@ class Reply(abc.ABC):
         return False
 
 
-def parts_of(delta: pb.Delta) -> Sequence[pb.Part]:
-    """A delta's parts, also when it holds only text."""
-    if delta.parts:
-        return delta.parts
-    parts = [pb.Part(reasoning=delta.reasoning)] if delta.reasoning else []
-    if delta.text:
-        parts.append(pb.Part(text=delta.text))
-    for call in delta.tool_calls:
-        parts.append(pb.Part(tool_call=pb.ToolCall(id=call.id, name=call.name)))
-        parts.append(pb.Part(arguments=call.arguments_json))
-    return parts
-
-
 class Relay:
     """Passes the events of a call's generations to a reply."""
 

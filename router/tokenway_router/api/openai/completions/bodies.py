@@ -45,8 +45,6 @@ class _Object(Body):
         "modalities": Neutral(["text"]),
         "moderation": Neutral(),
         "prompt_embeds": Neutral(),
-        "reasoning_effort": Neutral(),
-        "continue_final_message": Neutral(False),
         "refusal": Neutral(""),
         "return_token_strs": Neutral(False),
         "skip_special_tokens": Neutral(True),
@@ -174,7 +172,7 @@ class Conversation(_Object):
     tools: Tools = []
     tool_choice: Annotated[
         Tool | ToolMode | AllowedToolsChoice,
-        by_type(Tool, ToolMode),
+        by_type(Tool, ToolMode, AllowedToolsChoice),
         WordAsType,
     ] = ToolMode(type="auto")
     parallel_tool_calls: bool = True

@@ -9,7 +9,6 @@ from pydantic_core import to_json
 from tokenway.enum_names import finish_reason_name
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_router.api.http.bodies import JsonObject
-from tokenway_router.api.http.reply import parts_of
 from tokenway_router.api.http.writing import open_member, slices
 from tokenway_router.api.openai.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from tokenway_router.api.openai.completions.logprobs import (
@@ -95,8 +94,10 @@ class ChatChoice(Choice):
         self._call_count = 0
 
     def _add_content(self, delta: pb.Delta) -> bool:
-        parts = parts_of(delta)
-        for part in parts:
+        if not delta.parts:
+            self._text.append(delta.text)
+            return delta.text != ""
+        for part in delta.parts:
             match part.WhichOneof("kind"):
                 case "text":
                     self._text.append(part.text)
@@ -109,7 +110,7 @@ class ChatChoice(Choice):
                     if not self._calls:
                         self._calls.append(_Call(self._call_count - 1))
                     self._calls[-1].arguments.append(part.arguments)
-        return len(parts) > 0
+        return True
 
     def _take_content(self, into: JsonObject) -> None:
         message: JsonObject = {}
