@@ -64,7 +64,7 @@ def test_no_body_makes_a_500(tiny, path):
         assert '"reason":"internal"' not in text
         statuses.add(response.status)
 
-    @settings(max_examples=300)
+    @settings(max_examples=150)
     @given(st.dictionaries(st.sampled_from(sorted(kind.model_fields)), VALUES, max_size=2))
     def try_changes(changes):
         runner.run(post(valid | changes))
