@@ -29,19 +29,27 @@ _OUTSIDE_CONSTANTS = (MIX_ROUNDS, NOT_FINITE, SWISH_LIMIT, SWISH_SLOPE)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def source_digest(*folders: str) -> str:
+def source_digest(*rooms: str) -> str:
     """Names the code in these folders of the backend, with its compiler and outside constants."""
     backend = Path(__file__).parent.parent
     outside = (numba.__version__, llvmlite.__version__, *_OUTSIDE_CONSTANTS)
     digest = hashlib.sha256(repr(outside).encode())
-    for folder in folders:
-        for path in sorted((backend / folder).rglob("*.py")):
+    for room in rooms:
+        for path in sorted((backend / room).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
 
 # Read at import, since the files may be upgraded under a running worker.
 _KERNELS_DIGEST = source_digest("simd", "kernels")
+
+
+def folder() -> Path:
+    """Where these kernels are kept for this processor."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = Path(config.CACHE_DIR or Path(home, "tokenway", "kernels"))
+    machine = (sys.implementation.cache_tag, target.CPU_NAME, sorted(target.FEATURES))
+    return root / f"{_KERNELS_DIGEST}-{_short_hash(machine)}"
 
 
 class KernelCache(NullCache):  # type: ignore[misc]
@@ -79,11 +87,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
             )
 
     def _path(self, signature: object) -> Path:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        root = Path(config.CACHE_DIR or Path(home, "tokenway", "kernels"))
-        machine = (sys.implementation.cache_tag, target.CPU_NAME, sorted(target.FEATURES))
-        folder = f"{_KERNELS_DIGEST}-{_short_hash(machine)}"
-        return root / folder / f"{self._name}-{_short_hash(signature)}"
+        return folder() / f"{self._name}-{_short_hash(signature)}"
 
 
 def _short_hash(value: object) -> str:
@@ -98,7 +102,7 @@ def _checksum(path: Path, payload: bytes) -> bytes:
 def _write_whole(path: Path, content: bytes) -> None:
     """Workers that start together see either all of a file or none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with tempfile.TemporaryDirectory(dir=path.parent) as private:
+        draft = Path(private, path.name)
         draft.write_bytes(content)
         draft.replace(path)
