@@ -87,7 +87,7 @@ class PagedAttention:
         scores = Rows(self._shared_scores.data_ptr(), layer.score_stride)
         parts = _ITEMS_PER_THREAD * self._threads
         op = split.Split(layer, scores, self._shared_totals.data_ptr(), parts)
-        tiles = split.query_tiles(spec.heads, spec.kv_heads)
+        tiles = spec.kv_heads * split.query_tiles(spec.queries_per_kv_head)
         strips = split.strips(spec.head_dim)
         recording.add("attention: scores", split.score, op, SPLIT_ROWS, tiles * parts)
         recording.add("attention: softmax", split.softmax, op, SPLIT_ROWS, spec.heads)

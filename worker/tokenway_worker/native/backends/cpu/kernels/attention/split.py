@@ -37,13 +37,12 @@ class _Share(NamedTuple):
     piece: int
 
 
-def query_tiles(heads: int, kv_heads: int) -> int:
-    """How many tiles the queries of one row fill."""
-    return kv_heads * -(-heads // kv_heads // TILE_ROWS)
+def query_tiles(queries: int) -> int:
+    return (queries + TILE_ROWS - 1) // TILE_ROWS
 
 
 def strips(head_dim: int) -> int:
-    return -(-head_dim // TILE_COLUMNS)
+    return (head_dim + TILE_COLUMNS - 1) // TILE_COLUMNS
 
 
 _query_tiles = inlined(query_tiles)
@@ -53,10 +52,10 @@ _strips = inlined(strips)
 @inlined
 def _share(layer: Layer, step: Step, item: int, pieces: int) -> _Share:
     group = layer.heads // layer.kv_heads
-    tiles = _query_tiles(layer.heads, layer.kv_heads)
-    tile, piece = divmod(item, pieces)
-    index, tile = divmod(tile, tiles)
-    kv_head, tile = divmod(tile, tiles // layer.kv_heads)
+    # Tiles that read the same keys or values are adjacent, and so mostly go to one thread.
+    item, tile = divmod(item, _query_tiles(group))
+    item, piece = divmod(item, pieces)
+    index, kv_head = divmod(item, layer.kv_heads)
     skipped = tile * TILE_ROWS
     queries = Queries(
         kv_head, int(step.split_rows[index]), skipped, min(TILE_ROWS, group - skipped)
