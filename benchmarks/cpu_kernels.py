@@ -92,10 +92,11 @@ def avx2_prefill(rounds: int) -> None:
     _print_profile({name: (runner, spans) for name, spans in steps.items()})
     for name, spans in steps.items():
         limits = []
-        shares = []
+        rates = []
         for _ in range(rounds):
             limits.append(_multiply_add_flops())
-            shares.append(_operations(_SMOL, spans) / _step_seconds(runner, spans, 1) / max(limits))
+            rates.append(_operations(_SMOL, spans) / _step_seconds(runner, spans, 1))
+        shares = [rate / max(limits) for rate in rates]
         limit = f"{max(limits) / 1e9:.0f} GFLOP/s"
         print(f"Prefill on AVX2, {name}: {_summary(shares, '.0%')} of {limit}\n")
 
@@ -166,13 +167,15 @@ def _operations(spec: ModelSpec, spans: list[Span]) -> float:
     """The floating-point operations of a step's products, attention included."""
     rows = sum(span.end - span.start for span in spans)
     pairs = sum(position + 1 for span in spans for position in range(span.start, span.end))
-    weights = rows * layer_parameters_read(spec, 1) + len(spans) * spec.vocab_size * spec.hidden_size
+    weights = (
+        rows * layer_parameters_read(spec, 1) + len(spans) * spec.vocab_size * spec.hidden_size
+    )
     return 2 * weights + 4 * pairs * spec.query_width * len(spec.layers)
 
 
 @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
 def _multiply_add(memory: int, steps: int) -> None:
-    """A tile whose operands stay in the first-level cache."""
+    """The kernels' tile, with operands that stay in registers and the first-level cache."""
     tile = zero_tile(TILE_ROWS)
     columns = load(memory, 0)
     element = np.float32(0)
@@ -184,7 +187,7 @@ def _multiply_add(memory: int, steps: int) -> None:
 def _multiply_add_flops() -> float:
     steps = 10**8
     memory = np.zeros((_THREADS, 4096), np.float32)
-    _multiply_add(memory.ctypes.data, 1)
+    _multiply_add(memory.ctypes.data, 1)  # Compiles it.
     with ThreadPoolExecutor(_THREADS) as pool:
         began = time.perf_counter()
         list(pool.map(_multiply_add, [row.ctypes.data for row in memory], [steps] * _THREADS))

@@ -1,5 +1,6 @@
 """The KV pool, the operations of a layer's attention, and which rows the threads share."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -62,11 +63,12 @@ class PagedAttention:
         self._shared_totals = arena.zeros(torch.float32, score_rows)
 
     def tile(self, batch: Batch) -> Tiling:
-        """Split the rows that decode and whose one KV head is too large a part of the step."""
+        """A decoding row is split if one KV head of it would be too much of a thread's work."""
         bounds = batch.tiles(TILE_ROWS)
         starts = bounds[:-1]
         ends = bounds[1:]
-        if not self._most_split_rows or batch.positions.max() < _LEAST_SPLIT_CONTEXT:
+        room = batch.blocks.shape[1] * self._layout.block_size
+        if not self._most_split_rows or room < _LEAST_SPLIT_CONTEXT:
             return Tiling(starts, ends, _NO_ROWS)
         contexts = batch.positions[starts]
         total = int(contexts.sum()) * self._layout.spec.kv_heads
@@ -85,7 +87,7 @@ class PagedAttention:
         if not self._most_split_rows:
             return
         scores = Rows(self._shared_scores.data_ptr(), layer.score_stride)
-        parts = _ITEMS_PER_THREAD * self._threads
+        parts = math.ceil(_ITEMS_PER_THREAD * self._threads / spec.kv_heads)
         op = split.Split(layer, scores, self._shared_totals.data_ptr(), parts)
         tiles = spec.kv_heads * split.query_tiles(spec.queries_per_kv_head)
         strips = split.strips(spec.head_dim)

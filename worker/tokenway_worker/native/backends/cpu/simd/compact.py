@@ -67,7 +67,8 @@ def _decode(builder: IRBuilder, group: Value) -> Value:
         vectors.append(builder.or_(builder.and_(words, kept), fixed))
         arguments = (words, words, llvm.constant(INTS, amount))
         rotated = llvm.call(builder, f"llvm.fshl.v{LANES}i32", INTS, *arguments)
-        fourth = builder.or_(builder.and_(rotated, moved[line]), fourth)
+        # In this form, LLVM makes one instruction of taking the masked bits.
+        fourth = builder.xor(fourth, builder.and_(builder.xor(fourth, rotated), moved[line]))
     return llvm.array_of(builder, [builder.bitcast(x, FLOATS) for x in (*vectors, fourth)])
 
 

@@ -165,6 +165,9 @@ def _score(
             _page_ahead(pool, context, keys, values, page + 1),
             stride if page + _PAGES_AHEAD <= last_page else values.page_bytes // steps,
         )
+        if TILE_VECTORS == 2 and ahead.second == ahead.first + steps * ahead.stride:
+            # Adjacent pages arrive faster as one stream than as two.
+            ahead = Columns(ahead.first, ahead.first + ahead.stride, 2 * ahead.stride)
         right = Columns(first, second, stride)
         tile = accumulate(element, zeros, steps, scratch.heads, right, ahead)
         target = scratch.scores.address + 4 * PAGE * (page - first_page)
