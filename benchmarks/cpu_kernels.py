@@ -38,7 +38,8 @@ from tokenway_worker.native.models.spec import AttentionSpec, LayerSpec, MlpSpec
 from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.request import Request
 from tokenway_worker.native.scheduling.block_pool import BlockPool
-from tokenway_worker.native.scheduling.scheduler import Scheduler, SchedulerLimits
+from tokenway_worker.native.scheduling.limits import SchedulerLimits
+from tokenway_worker.native.scheduling.scheduler import Scheduler
 from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
 from tokenway_worker.native.weights.sources import RandomWeights
 
