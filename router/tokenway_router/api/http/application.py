@@ -20,7 +20,7 @@ _exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 
 class Application:
-    """Builds aiohttp's application, and knows which requests it is handling."""
+    """Builds aiohttp's application, and knows on which connections a handler runs."""
 
     def __init__(
         self,
@@ -28,13 +28,13 @@ class Application:
         routes: Iterable[Route],
         error_format_for: Callable[[str], ErrorFormat],
     ) -> None:
-        self.running_handlers = 0
+        self.busy_connections: set[web.RequestHandler] = set()
         self._router = router
         self._error_format_for = error_format_for
         self._reader = BodyReader(router.text_executor)
-        self.web = web.Application(middlewares=[self._guard])
-        self.web.on_response_prepare.append(self._add_headers)
-        self.web.add_routes(
+        self.aiohttp = web.Application(middlewares=[self._guard])
+        self.aiohttp.on_response_prepare.append(self._add_headers)
+        self.aiohttp.add_routes(
             web.route(route.method, route.path, _with_exchange(route.handler)) for route in routes
         )
 
@@ -42,7 +42,7 @@ class Application:
     async def _guard(self, request: web.Request, handler: typedefs.Handler) -> web.StreamResponse:
         exchange = Exchange(request, self._router, self._reader)
         _exchange.set(exchange)
-        self.running_handlers += 1
+        self.busy_connections.add(request.protocol)
         try:
             if cors.is_preflight(request):
                 return cors.answer_preflight(request, self._router.settings.allowed_origins)
@@ -58,7 +58,7 @@ class Application:
         except Exception:
             return self._refuse(exchange, unexpected_error(exchange.request_id))
         finally:
-            self.running_handlers -= 1
+            self.busy_connections.discard(request.protocol)
 
     def _refuse(
         self, exchange: Exchange, error: TokenwayError, status: int | None = None

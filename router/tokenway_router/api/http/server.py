@@ -20,7 +20,7 @@ class Server:
     def __init__(self, application: Application) -> None:
         self._application = application
         self._runner = web.AppRunner(
-            application.web,
+            application.aiohttp,
             handler_cancellation=True,
             access_log=None,
             shutdown_timeout=1,
@@ -37,19 +37,23 @@ class Server:
         return join_address(host, self._runner.addresses[0][1])
 
     async def finish_replies(self, seconds: float) -> None:
-        """Waits, for this long at most, until every client has received its whole reply."""
+        """Waits, for this long at most, until the replies that are under way have been received."""
+        assert self._runner.server
+        connections = self._runner.server.connections
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._application.running_handlers or self._has_unsent_bytes():
+                # Each is waited for once, so the refusals of new requests cannot prolong a drain.
+                while connections := list(filter(self._is_replying, connections)):
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def stop(self) -> None:
         await self._runner.cleanup()
 
-    def _has_unsent_bytes(self) -> bool:
-        assert self._runner.server
-        transports = (connection.transport for connection in self._runner.server.connections)
-        return any(_unsent_bytes(transport) for transport in transports if transport)
+    def _is_replying(self, connection: web.RequestHandler) -> bool:
+        if connection.transport is None:
+            return False
+        has_handler = connection in self._application.busy_connections
+        return has_handler or _unsent_bytes(connection.transport) > 0
 
 
 def _unsent_bytes(transport: asyncio.Transport) -> int:
