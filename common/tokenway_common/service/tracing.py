@@ -42,10 +42,6 @@ class Span:
         self._span = span
 
     @property
-    def traceparent(self) -> str:
-        return self.context.traceparent
-
-    @property
     def log_fields(self) -> dict[str, str]:
         if not self.context.traceparent:
             return {}
@@ -77,10 +73,8 @@ class Tracing:
             return TraceContext(headers.get("traceparent", ""), headers.get("tracestate", ""))
         return _from_otel(self._propagator.extract(headers))
 
-    def span(self, name: str, parent: TraceContext | str) -> Span:
+    def span(self, name: str, parent: TraceContext) -> Span:
         """Start a span. A malformed context is dropped, as the W3C standard asks."""
-        if isinstance(parent, str):
-            parent = TraceContext(parent)
         if not _TRACEPARENT.fullmatch(parent.traceparent):
             parent = TraceContext()
         elif not _TRACESTATE.fullmatch(parent.tracestate):

@@ -1,6 +1,6 @@
 """What the worker needs from an engine, whether native, vLLM or SGLang."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -71,13 +71,6 @@ class Tokens:
         self.token_ids.append(token_id)
         self.positions.append(position)
 
-    def append(self, row: tuple[int, int, int, pb.TokenLogprobs | None]) -> None:
-        self.add(*row)
-
-    def __iter__(self) -> Iterator[tuple[int, int, int, pb.TokenLogprobs | None]]:
-        logprobs = map(self.logprobs.get, range(len(self)))
-        return zip(self.request_ids, self.token_ids, self.positions, logprobs, strict=True)
-
 
 @dataclass(slots=True)
 class Updates:
@@ -85,11 +78,11 @@ class Updates:
 
     step: int = 0
     """Must grow while there are requests, or the worker takes the engine for hung."""
-    scheduled: list[tuple[int, int]] = field(default_factory=list)
-    prompt_logprobs: list[tuple[int, int, list[pb.TokenLogprobs]]] = field(default_factory=list)
+    scheduled: list[Scheduled] = field(default_factory=list)
+    prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
     tokens: Tokens = field(default_factory=Tokens)
-    endings: list[tuple[int, Outcome]] = field(default_factory=list)
-    cache_changes: list[tuple[bool, bytes]] = field(default_factory=list)
+    endings: list[Ending] = field(default_factory=list)
+    cache_changes: list[CacheChange] = field(default_factory=list)
     """In order of occurrence. An engine need not report them."""
     load: fleet_pb2.Load | None = None
     """Without it, the worker reports its own count of requests."""

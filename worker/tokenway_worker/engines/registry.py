@@ -60,10 +60,6 @@ def loader_for(model: str, options: ValidatedOptions) -> Loader:
     return lambda: on_daemon_thread(lambda: _load_native(model, options))
 
 
-def engine_loader(engine: str, model: str, layers: Sequence[Layer]) -> Loader:
-    return loader_for(model, check_engine_options(engine, layers))
-
-
 def _load_native(model: str, options: ResolvedOptions) -> Engine:
     gc.disable()  # Importing torch makes many objects, and searching them takes half a second.
     try:

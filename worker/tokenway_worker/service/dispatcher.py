@@ -211,8 +211,8 @@ class Dispatcher:
         for request_id, outcome in updates.endings:
             if request := self._requests.get(request_id):
                 self._end(request, outcome)
-        for stored, changes in itertools.groupby(updates.cache_changes, lambda each: each[0]):
-            self._relay_cache_changes([block_hash for _, block_hash in changes], stored)
+        for stored, changes in itertools.groupby(updates.cache_changes, lambda each: each.stored):
+            self._relay_cache_changes([change.block_hash for change in changes], stored)
         self.metrics.preemptions.inc(updates.preemptions)
         self._engine_load = updates.load
         self._wake_routers()
