@@ -9,6 +9,7 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,18 @@ from tokenway_common.service import machine
 from tokenway_tools.bench.results import plots
 from tokenway_tools.bench.results.result_file import describe_machine
 from tokenway_tools.tables import print_table
-from tokenway_worker.checkpoint import files as checkpoint
+from tokenway_worker.checkpoint import files
 from tokenway_worker.native.models.registry import read_spec
+from tokenway_worker.native.models.spec import ModelSpec
 
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 _POOL_BYTES = 10**9  # The default KV pool is the only mapping this large.
+_MAX_MODEL_LEN = 8192  # vLLM does not start unless its KV pool holds a request of this length.
 _PLOTTED = ("Tokenway", "vLLM", "limit")
 _SAMPLED = ("--temperature", 0.8, "--top-p", 0.9)
 
 
-def start_vllm(processes: Processes, python: Path, model: str) -> Process:
+def start_vllm(processes: Processes, python: Path, model: str, *flags: object) -> Process:
     """With the settings that make it fastest on a CPU, and with nothing leaving loopback."""
     libraries = [
         *python.parent.parent.glob("lib/libiomp5.so"),
@@ -49,8 +52,9 @@ def start_vllm(processes: Processes, python: Path, model: str) -> Process:
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
     }
-    flags = ("--host", "127.0.0.1", "--port", port := free_port(), "--dtype", "bfloat16")
-    server = processes.start(python.with_name("vllm"), "serve", model, *flags, env=env)
+    port = free_port()
+    command = (python.with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port)
+    server = processes.start(*command, *flags, env=env)
     server.http = f"http://127.0.0.1:{port}"
 
     def is_healthy() -> bool:
@@ -62,7 +66,91 @@ def start_vllm(processes: Processes, python: Path, model: str) -> Process:
     return server
 
 
+@dataclass(frozen=True)
+class Contender:
+    address: str
+    bench_flags: tuple[object, ...] = ()
+
+
+class Comparison:
+    """The servers, and what has been measured of them."""
+
+    def __init__(self, args: argparse.Namespace, spec: ModelSpec, processes: Processes) -> None:
+        self._args = args
+        self._spec = spec
+        self.facts: dict[str, object] = {}
+        self.speeds: dict[tuple[str, str], list[float]] = defaultdict(list)
+        """By workload and contender, in output tokens a second."""
+        length = min(spec.max_positions, _MAX_MODEL_LEN)
+        flags = ("--dtype", "bfloat16", "--max-model-len", length)
+        began = time.monotonic()
+        self._ours = processes.serve(args.model, *flags, env=_AVX2 if args.avx2 else None)
+        self.facts["Tokenway ready after (s)"] = round(time.monotonic() - began, 1)
+        self.contenders = {"Tokenway": Contender(self._ours.http)}
+        if args.grpc:
+            self.contenders["gRPC"] = Contender(self._ours.grpc)
+        if args.sampled:
+            self.contenders["sampled"] = Contender(self._ours.http, _SAMPLED)
+        self._vllm = None
+        if args.vllm_python:
+            began = time.monotonic()
+            self._vllm = start_vllm(processes, args.vllm_python, args.model, *flags)
+            self.facts["vLLM ready after (s)"] = round(time.monotonic() - began, 1)
+            self.contenders["vLLM"] = Contender(self._vllm.http)
+
+    def check_determinism(self) -> None:
+        flags = (*WORKLOADS["batch"].flags, "--random-output-len", 32, "--check-determinism")
+        for name in self.contenders:
+            result = self._bench(name, *flags)
+            self.facts[f"{name}: same answer under load as alone"] = result["determinism"]
+
+    def run_round(self, is_reversed: bool) -> None:
+        names = list(self.contenders)
+        if is_reversed:
+            names.reverse()
+        self._bench("Tokenway", *WARM_UP.flags)
+        ceilings = Ceilings.measure("cpu")
+        self.facts["ceilings"] = ceilings
+        for workload in self._args.workloads:
+            sizes = WORKLOADS[workload]
+            limit = ceilings.tokens_per_second(
+                self._spec, sizes.at_once, sizes.prompt, sizes.output
+            )
+            self.speeds[workload, "limit"].append(limit)
+            for name in names:
+                result = self._bench(name, *sizes.flags)
+                self.speeds[workload, name].append(result["output_throughput"])
+
+    def note_memory(self) -> None:
+        for child in psutil.Process(self._ours.pid).children():
+            regions = child.memory_maps(grouped=False)
+            pool = max((each.rss for each in regions if each.size > _POOL_BYTES), default=0)
+            resident = child.memory_info().rss - pool
+            self.facts[f"{child.cmdline()[3]} resident, KV pool aside (MB)"] = round(resident / 1e6)
+
+    def _bench(self, name: str, *flags: object) -> dict[str, Any]:
+        if self._vllm:  # Its idle threads may spin.
+            os.killpg(self._vllm.pid, signal.SIGCONT if name == "vLLM" else signal.SIGSTOP)
+        contender = self.contenders[name]
+        return bench(contender.address, self._args.model, *flags, *contender.bench_flags)
+
+
 def main() -> None:
+    args = _arguments()
+    spec = read_spec(files.read_model_config(files.locate(args.model, files.CONFIG_FILES), {}))
+    with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
+        comparison = Comparison(args, spec, processes)
+        comparison.check_determinism()
+        for number in range(args.rounds):
+            comparison.run_round(is_reversed=number % 2 == 1)
+        comparison.note_memory()
+    _print_speeds(comparison, args.workloads)
+    print_table(("Fact", "Value"), [*comparison.facts.items(), *describe_machine().items()])
+    if args.plot:
+        args.plot.write_text(_plot(comparison, args.workloads))
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-python", type=Path, help="without it, only Tokenway runs")
     parser.add_argument("--model", default=SMALL)
@@ -72,81 +160,34 @@ def main() -> None:
     parser.add_argument("--sampled", action="store_true", help="also with temperature and top-p")
     parser.add_argument("--grpc", action="store_true", help="also through the Python client")
     parser.add_argument("--plot", type=Path, metavar="SVG")
-    args = parser.parse_args()
-    config = checkpoint.read_model_config(checkpoint.locate(args.model, checkpoint.TEXT_FILES), {})
-    speeds: dict[tuple[str, str], list[float]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
-        began = time.monotonic()
-        ours = processes.serve(args.model, "--dtype", "bfloat16", env=_AVX2 if args.avx2 else None)
-        facts = {"Tokenway ready after (s)": round(time.monotonic() - began, 1)}
-        contenders: dict[str, tuple[str, tuple[object, ...]]] = {"Tokenway": (ours.http, ())}
-        if args.grpc:
-            contenders["gRPC"] = (ours.grpc, ())
-        if args.sampled:
-            contenders["sampled"] = (ours.http, _SAMPLED)
-        vllm = None
-        if args.vllm_python:
-            began, vllm = time.monotonic(), start_vllm(processes, args.vllm_python, args.model)
-            contenders["vLLM"] = (vllm.http, ())
-            facts["vLLM ready after (s)"] = round(time.monotonic() - began, 1)
-
-        def measure(name: str, *flags: object) -> dict[str, Any]:
-            address, own_flags = contenders[name]
-            if vllm:  # Its idle threads may spin.
-                os.killpg(vllm.pid, signal.SIGCONT if name == "vLLM" else signal.SIGSTOP)
-            return bench(address, args.model, *flags, *own_flags)
-
-        for name in contenders:
-            result = measure(
-                name, *WORKLOADS["batch"].flags, "--random-output-len", 32, "--check-determinism"
-            )
-            facts[f"{name}: same answer under load as alone"] = result["determinism"]
-        for round_number in range(args.rounds):
-            measure("Tokenway", *WARM_UP.flags)
-            ceilings = Ceilings.measure("cpu")
-            for workload in args.workloads:
-                at_once, _, prompt, output = shape = WORKLOADS[workload]
-                limit = ceilings.tokens_per_second(read_spec(config), at_once, prompt, output)
-                speeds[workload, "limit"].append(limit)
-                for name in list(contenders)[:: -1 if round_number % 2 else 1]:
-                    speeds[workload, name].append(measure(name, *shape.flags)["output_throughput"])
-        _note_memory(ours, facts)
-    _report(args, [*contenders, "limit"], speeds)
-    print_table(
-        ("Fact", "Value"), [*facts.items(), *describe_machine().items(), ("ceilings", ceilings)]
-    )
+    return parser.parse_args()
 
 
-def _note_memory(serve: Process, facts: dict[str, float]) -> None:
-    for child in psutil.Process(serve.pid).children():
-        regions = child.memory_maps(grouped=False)
-        pool = max((each.rss for each in regions if each.size > _POOL_BYTES), default=0)
-        resident = child.memory_info().rss - pool
-        facts[f"{child.cmdline()[3]} resident, KV pool aside (MB)"] = round(resident / 1e6)
+def _print_speeds(comparison: Comparison, workloads: list[str]) -> None:
+    names = [*comparison.contenders, "limit"]
+    rows = []
+    for workload in workloads:
+        runs = [comparison.speeds[workload, name] for name in names]
+        row = [workload]
+        for speeds in runs:
+            row.append(f"{statistics.median(speeds):.1f} ({min(speeds):.1f}-{max(speeds):.1f})")
+        for speeds in runs[1:]:
+            ratios = [ours / theirs for ours, theirs in zip(runs[0], speeds, strict=True)]
+            row.append(f"{statistics.median(ratios):.2f}")
+        rows.append(row)
+    ratio_names = [f"Tokenway / {name}" for name in names[1:]]
+    print_table(("Workload", *names, *ratio_names), rows, "Median (range)")
 
 
-def _report(
-    args: argparse.Namespace, names: list[str], speeds: dict[tuple[str, str], list[float]]
-) -> None:
-    rows, charts = [], []
-    for index, workload in enumerate(args.workloads):
-        runs = {name: speeds[workload, name] for name in names}
-        ranges = [f"{statistics.median(r):.1f} ({min(r):.1f}-{max(r):.1f})" for r in runs.values()]
-        pairs = [zip(runs["Tokenway"], runs[name], strict=True) for name in names[1:]]
-        rows.append(
-            [workload, *ranges, *(f"{statistics.median(a / b for a, b in p):.2f}" for p in pairs)]
-        )
-        bars = [(name, statistics.median(runs[name])) for name in names if name in _PLOTTED]
+def _plot(comparison: Comparison, workloads: list[str]) -> str:
+    names = [name for name in (*comparison.contenders, "limit") if name in _PLOTTED]
+    charts = []
+    for index, workload in enumerate(workloads):
+        bars = [(name, statistics.median(comparison.speeds[workload, name])) for name in names]
         chart = plots.bar_chart(f"{workload}: output tokens/s", bars)
         charts.append(f'<g transform="translate({index * plots.WIDTH})">{chart}</g>')
-    print_table(
-        ("Workload", *names, *(f"Tokenway / {name}" for name in names[1:])), rows, "Median (range)"
-    )
-    if args.plot:
-        size = f'viewBox="0 0 {len(charts) * plots.WIDTH} 106"'
-        args.plot.write_text(
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(charts)}</svg>\n'
-        )
+    size = f'viewBox="0 0 {len(charts) * plots.WIDTH} 106"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(charts)}</svg>\n'
 
 
 if __name__ == "__main__":
