@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from tokenway_worker.native.models.spec import ModelSpec
 
-_MOST_UNUSED = 0.1
-"""The share of a sequence's room that may belong to no layer, for the sake of fewer tables."""
+_MOST_UNUSED = 0.2
+"""The share of places that may belong to no layer, for the sake of fewer tables."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,11 @@ class KvLayout:
         layers_by_window: dict[int | None, list[int]] = defaultdict(list)
         for index, layer in enumerate(spec.layers):
             layers_by_window[layer.attention.window].append(index)
-        size = _layers_per_block([len(layers) for layers in layers_by_window.values()])
+        kinds = sorted(layers_by_window, key=lambda window: window or 0)
+        size = _layers_per_block([len(layers_by_window[window]) for window in kinds])
         windows: list[int | None] = []
         places: dict[int, CachePlace] = {}
-        for window in sorted(layers_by_window, key=lambda window: window or 0):
+        for window in kinds:
             for rank, index in enumerate(layers_by_window[window]):
                 if rank % size == 0:
                     windows.append(window)
@@ -48,8 +49,10 @@ class KvLayout:
 
 
 def _layers_per_block(counts: list[int]) -> int:
+    """It divides the first count: tables without a window grow long, and should waste nothing."""
+
     def unused(size: int) -> int:
         return sum(-count % size for count in counts)
 
-    sizes = range(1, min(counts) + 1)
+    sizes = [size for size in range(1, counts[0] + 1) if counts[0] % size == 0]
     return max(size for size in sizes if unused(size) <= _MOST_UNUSED * sum(counts))
