@@ -9,6 +9,7 @@ import transformers
 from tests.support import checkpoints, families
 from tests.support.stepping import last_logits, load_backend, random_ids, transformers_logits
 from tokenway import ConfigError
+from tokenway_worker.checkpoint.files import read_model_config
 from tokenway_worker.native.models import config as config_module
 from tokenway_worker.native.models.registry import FAMILIES, read_spec
 
@@ -116,6 +117,12 @@ def test_the_family_follows_from_model_type_and_else_from_the_architecture():
     assert read_spec(minimal("llama", auto_map={"AutoModelForCausalLM": "own.Model"})) == llama
     assert read_spec(minimal("llama", architectures=["Qwen2ForCausalLM"])) == llama
     assert read_spec(minimal(None, architectures=["LlamaForCausalLM"])) == llama
+
+
+def test_overriding_one_key_of_a_text_config_keeps_the_others(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(minimal("gemma3")))
+    config = read_model_config(tmp_path, {"text_config": {"sliding_window": 9}})
+    assert config == minimal("gemma3", sliding_window=9)
 
 
 def test_long_rope_takes_its_short_factors_while_no_sequence_can_be_longer(tmp_path):

@@ -49,7 +49,12 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 def read_model_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     refuse_adapter(folder)
-    return _read_metadata(folder / "config.json") | overrides
+    stored = _read_metadata(folder / "config.json")
+    config = stored | overrides
+    # As in vLLM, overriding a multimodal model's text_config keeps the keys that are not named.
+    if isinstance(stored.get("text_config"), dict) and isinstance(config["text_config"], dict):
+        config["text_config"] = stored["text_config"] | config["text_config"]
+    return config
 
 
 def refuse_adapter(folder: Path) -> None:
