@@ -47,7 +47,10 @@ def test_a_wrong_tensor_is_named(tiny, tmp_path, change, named):
 @pytest.mark.parametrize("damage", ["is missing", "cut short"])
 def test_a_damaged_shard_is_named_with_a_tensor(tmp_path, damage):
     shard = sorted(checkpoints.build(tmp_path, shard_size="100KB").glob("*.safetensors"))[1]
-    shard.unlink() if damage == "is missing" else shard.write_bytes(shard.read_bytes()[:-10])
+    if damage == "is missing":
+        shard.unlink()
+    else:
+        shard.write_bytes(shard.read_bytes()[:-10])
     with pytest.raises(
         ConfigError, match=rf"{shard.name}, which should hold \S+weight, .*{damage}"
     ):
@@ -100,11 +103,13 @@ def test_nan_logits_fail_one_request_and_stay_out_of_the_cache(tiny, tmp_path):
         tensors["model.embed_tokens.weight"][1] = float("nan")
 
     backend = load_backend(rewritten(tiny, tmp_path / "model", poison), "cpu")
-    healthy, driver = job(random_ids(9), 20, logprobs=1), Driver(backend, budget=20)
+    healthy = job(random_ids(9), 20, logprobs=1)
+    driver = Driver(backend, budget=20)
     alone = Driver(backend).run(healthy)
     poisoned = job([1, *random_ids(50)])
     failed, beside = driver.run(poisoned, healthy)
-    assert (failed.tokens, failed.outcome.code) == ([], StatusCode.INTERNAL)
+    assert failed.tokens == []
+    assert failed.outcome.code == StatusCode.INTERNAL
     assert [beside] == alone
     assert driver.run(poisoned)[0].cached == 0
 

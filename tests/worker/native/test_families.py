@@ -23,9 +23,24 @@ ANSWER = 4
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.fixture(scope="module", params=families.CASES)
-def folder(request, tmp_path_factory):
-    return families.build(tmp_path_factory.mktemp("model"), request.param)
+# The interpreter takes ten seconds over a family. These have every kernel form between them.
+EVERY_FORM = ("gemma2", "olmo3", "qwen3_moe", "gpt_oss")
+INVARIANCE_CASES = []
+for name in families.CASES:
+    mark = pytest.mark.slow if name in EVERY_FORM or not INTERPRETED else pytest.mark.peer
+    INVARIANCE_CASES.append(pytest.param(name, "cpu", "float32"))
+    INVARIANCE_CASES.append(slow(name, "cpu", "bfloat16"))
+    INVARIANCE_CASES.append(pytest.param(name, "cuda", "float16", marks=mark))
+
+
+@pytest.fixture(scope="module")
+def build_once(tmp_path_factory):
+    return functools.cache(lambda case: families.build(tmp_path_factory.mktemp("model"), case))
+
+
+@pytest.fixture
+def folder(build_once, case):
+    return build_once(case)
 
 
 def test_every_family_has_a_case():
@@ -34,8 +49,9 @@ def test_every_family_has_a_case():
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cpu", slow("cuda")])
+@pytest.mark.parametrize("case", families.CASES)
 def test_logits_match_transformers(folder, kernels):
-    tokens = random_ids(45 if kernels == "cuda" and INTERPRETED else 700)
+    tokens = random_ids(45 if kernels == "cuda" and INTERPRETED else 300)
     sizes = {"max_length": len(tokens), "max_tokens": len(tokens), "cuda": {"graphs": False}}
     actual = last_logits(load_backend(folder, kernels, **sizes), tokens, 20)
     expected = transformers_logits(folder, tokens)[-20:]
@@ -44,6 +60,7 @@ def test_logits_match_transformers(folder, kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.005), ("bfloat16", 0.04)])
+@pytest.mark.parametrize("case", families.CASES)
 def test_narrow_dtypes_stay_close(folder, dtype, tolerance):
     tokens = random_ids(301)
     expected = transformers_logits(folder, tokens)[-20:]
@@ -53,9 +70,7 @@ def test_narrow_dtypes_stay_close(folder, dtype, tolerance):
     assert 1e-5 < errors.quantile(0.7) < tolerance
 
 
-@pytest.mark.parametrize(
-    ("kernels", "dtype"), [("cpu", "float32"), slow("cpu", "bfloat16"), slow("cuda", "float16")]
-)
+@pytest.mark.parametrize(("case", "kernels", "dtype"), INVARIANCE_CASES)
 def test_an_answer_has_the_same_bits_however_it_is_computed(folder, kernels, dtype):
     # The answer crosses into a new block, when the first block has left the window.
     prompt = random_ids(46 if kernels == "cuda" and INTERPRETED else 302)

@@ -12,7 +12,9 @@ from tests.support.stepping import (
     Driver,
     job,
     load_backend,
+    load_spec,
     random_ids,
+    small_spec,
     transformers_logits,
 )
 
@@ -45,7 +47,8 @@ class Case:
 def case(request, tiny, tmp_path_factory):
     kernels, dtype = request.param
     # The answer crosses the boundary into a third split, and into a new block.
-    prompt, length = (2 * SPLIT - 2, 5) if kernels == "cuda" else (500, 40)
+    prompt = 2 * SPLIT - 2 if kernels == "cuda" else 500
+    length = 5 if kernels == "cuda" else 40
     folder = tiny
     if kernels == "cuda" and INTERPRETED:
         small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -92,7 +95,8 @@ def test_token_by_token_equals_one_prefill(case):
 
 def test_resumed_from_its_own_tokens(case):
     (rest,) = Driver(case.backend).run(case.job(generated_ids=case.alone.tokens[:3]))
-    assert (rest.tokens, rest.logprobs) == (case.alone.tokens[3:], case.alone.logprobs[3:])
+    assert rest.tokens == case.alone.tokens[3:]
+    assert rest.logprobs == case.alone.logprobs[3:]
 
 
 def test_with_a_pool_full_of_nan(case):
@@ -112,12 +116,23 @@ def test_on_any_number_of_threads(tiny, dtype):
     assert results[0] == results[1] == results[2]
 
 
+@pytest.mark.parametrize("kernels", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_on_a_worker_whose_limit_is_so_low_that_it_needs_no_window(kernels):
+    spec = small_spec({"window": 40})
+    runners = [load_spec(spec, kernels, "float16", max_length=length) for length in (40, 200)]
+    assert [runner.layout.kv.windows for runner in runners] == [(None,), (40,)]
+    asked = job(random_ids(37), 3, SAMPLING, logprobs=3)
+    assert Driver(runners[0]).run(asked) == Driver(runners[1]).run(asked)
+
+
 def test_prompt_logprobs_skip_the_cache_and_come_once_across_preemption(tiny):
-    backend, prompt = load_backend(tiny, "cpu"), random_ids(90)
+    backend = load_backend(tiny, "cpu")
+    prompt = random_ids(90)
     driver = Driver(backend)
     driver.run(job(prompt, 1))
     (whole,) = driver.run(job(prompt, 3, prompt_logprobs=1))
-    assert (whole.cached, len(whole.prompt_logprobs)) == (0, 89)
+    assert whole.cached == 0
+    assert len(whole.prompt_logprobs) == 89
     squeezed = Driver(backend, blocks=7, budget=12)
     _, preempted = squeezed.run(job(random_ids(14, 1), 20), job(prompt, 3, prompt_logprobs=1))
     assert squeezed.preemptions > 0

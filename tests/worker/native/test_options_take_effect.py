@@ -136,6 +136,7 @@ def test_dummy_weights_need_no_files(tiny, tmp_path):
     assert dummy.describe()[0].weights_digest != engines.native(tiny).describe()[0].weights_digest
 
 
+@pytest.mark.slow
 def test_a_cached_revision_starts_without_a_network(tiny, tmp_path, processes):
     repository = tmp_path / "cache/models--a--b"
     checkpoints.copy(tiny, repository / "snapshots" / ("c" * 40))

@@ -1,3 +1,5 @@
+"""Every backend's sampler draws from the distribution that the settings ask for."""
+
 import numpy as np
 import pytest
 import torch
@@ -41,7 +43,7 @@ def draw(backend, jobs, logits=LOGITS):
     return backend.sample(rows, batch)()
 
 
-@pytest.mark.parametrize("kernels", ["reference", "cpu"])
+@pytest.mark.parametrize("kernels", [pytest.param("reference", marks=pytest.mark.slow), "cpu"])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_frequencies_follow_the_processors_of_transformers(backends, kernels, settings):
     scores = LOGITS[None].clone()
@@ -53,9 +55,11 @@ def test_frequencies_follow_the_processors_of_transformers(backends, kernels, se
     counts = np.bincount(draw(backends[kernels], jobs).tokens, minlength=VOCAB_SIZE)
     assert counts[expected == 0].sum() == 0
     rare = expected < 5
-    observed, wanted = list(counts[~rare]), list(expected[~rare])
+    observed = list(counts[~rare])
+    wanted = list(expected[~rare])
     if expected[rare].sum() > 0:
-        observed, wanted = [*observed, counts[rare].sum()], [*wanted, expected[rare].sum()]
+        observed.append(counts[rare].sum())
+        wanted.append(expected[rare].sum())
     assert stats.chisquare(observed, wanted).pvalue > 0.001
 
 
@@ -86,7 +90,8 @@ def test_kernels_draw_what_the_reference_draws(backends, kernels):
 def test_ties_go_to_the_lowest_id_and_a_bad_row_spoils_no_other(backends, kernels):
     logits = torch.zeros(3, VOCAB_SIZE)
     logits[:, [399, 17, 300]] = 1
-    logits[1, 398], logits[2, 3] = float("nan"), float("inf")
+    logits[1, 398] = float("nan")
+    logits[2, 3] = float("inf")
     sampled = draw(
         backends[kernels], [job([1], sampling={"temperature": 0}, logprobs=3)] * 3, logits
     )

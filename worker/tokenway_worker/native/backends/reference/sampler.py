@@ -5,7 +5,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenway_worker.native.sampling.interface import MIX_ROUNDS, NOT_FINITE, SampleBatch, Sampled
+from tokenway_worker.native.sampling.interface import (
+    MIX_ROUNDS,
+    NO_MASK,
+    NOT_FINITE,
+    NOT_FORCED,
+    SampleBatch,
+    Sampled,
+)
 
 
 def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
@@ -15,10 +22,13 @@ def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
     for index, (raw, row) in enumerate(zip(logits, batch.rows, strict=True)):
         if not raw.isfinite().all():
             continue
-        token = row["forced"] if row["forced"] >= 0 else _choose(_edited(raw, row, batch), row)
+        token = row["forced"]
+        if token == NOT_FORCED:
+            token = _choose(_edited(raw, row, batch), row)
         tokens[index] = token
         if row["logprobs"] >= 0:
-            ids = [token, *raw.argsort(descending=True, stable=True)[: row["logprobs"]].tolist()]
+            ranked = raw.argsort(descending=True, stable=True)
+            ids = [token, *ranked[: row["logprobs"]].tolist()]
             logprob_ids[index, : len(ids)] = ids
             logprobs[index, : len(ids)] = raw.log_softmax(0).numpy()[ids]
     return Sampled(tokens, logprobs, logprob_ids)
@@ -27,10 +37,11 @@ def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
 def _edited(raw: Tensor, row: np.void, batch: SampleBatch) -> Tensor:
     logits = raw.numpy().copy()
     edits = slice(row["edit_start"], row["edit_end"])
-    ids, scales = batch.edit_ids[edits], batch.edit_scales[edits]
+    ids = batch.edit_ids[edits]
+    scales = batch.edit_scales[edits]
     scaled = np.where(logits[ids] > 0, logits[ids] / scales, logits[ids] * scales)
     logits[ids] = scaled + batch.edit_offsets[edits]
-    if row["mask"] >= 0:
+    if row["mask"] != NO_MASK:
         bits = np.unpackbits(batch.masks[row["mask"]].view(np.uint8), bitorder="little")
         logits[bits[: len(logits)] == 0] = -np.inf
     return torch.from_numpy(logits)
@@ -46,7 +57,8 @@ def _choose(logits: Tensor, row: np.void) -> int:
     if row["top_p"] < 1:
         ranked = ranked[ranked.cumsum(0) - ranked < float(row["top_p"]) * ranked.sum()]
     weights[weights < max(float(ranked[-1]), float(row["min_p"]))] = 0
-    hashed = _mix(_mix(np.arange(len(logits), dtype=np.uint32) ^ row["key_low"]) + row["key_high"])
+    token_ids = np.arange(len(logits), dtype=np.uint32)
+    hashed = _mix(_mix(token_ids ^ row["key_low"]) + row["key_high"])
     noise = -np.log1p(-(hashed + 0.5) / 2**32)
     return int(np.argmax(weights.numpy() / noise))
 
