@@ -100,6 +100,8 @@ def build(folder, family="Llama", shard_size="1GB", **settings):
         # These start as all ones or zeros, which would hide a mix-up.
         if parameter.ndim == 1 or name.endswith("bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if name.endswith("gate_up_proj_bias"):  # So that gpt-oss's gates reach their limit.
+            parameter.data *= 25
         assert parameter.isfinite().all(), name
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))

@@ -124,13 +124,7 @@ CASES = {
         {"norm_topk_prob": True, "decoder_sparse_step": 2},
     ),
     "granitemoe": ("GraniteMoe", _BIASED, _MULTIPLIERS, _EXPERTS, _TIED),
-    # The wide weights take the gate past its limit.
-    "gpt_oss": (
-        "GptOss",
-        _EXPERTS,
-        _WINDOWED,
-        {"head_dim": 16, "rope_parameters": _TUNED_YARN, "initializer_range": 0.35},
-    ),
+    "gpt_oss": ("GptOss", _EXPERTS, _WINDOWED, {"head_dim": 16, "rope_parameters": _TUNED_YARN}),
 }
 """By `model_type`: the prefix of its config's class in transformers, and its settings."""
 
