@@ -5,6 +5,7 @@ says how the engine behaves:
 
 - `answer`: what it says to every request.
 - `hold_at`: the position at which every answer stops until SIGUSR1.
+- `wait_for`: a file that must exist before it goes on loading.
 - `error`: it fails to load, with this message.
 """
 
@@ -54,6 +55,8 @@ def write_model(folder, **behaviour):
 def loader_for(model, resolved):
     async def load():
         behaviour = json.loads(Path(model, "model.safetensors").read_text())
+        while not Path(behaviour.get("wait_for", model)).exists():
+            await asyncio.sleep(0.02)
         if "error" in behaviour:
             raise ConfigError(behaviour["error"])
         engine = Scripted(

@@ -162,9 +162,17 @@ def test_a_refused_reload_changes_nothing(processes, tmp_path, capsys):
     assert_refused("only with a restart")
 
     write_model(tmp_path / "a", answer="the dog")
-    write_model(tmp_path / "b", error="a shard is cut short")
+    gate = tmp_path / "gate"
+    write_model(tmp_path / "b", wait_for=str(gate), error="a shard is cut short")
     write_deployment(tmp_path, {"model": "a", "stop": ["fox"]}, {"model": "b"})
-    assert_refused("b cannot load: a shard is cut short")
+    with ThreadPoolExecutor() as pool:
+        refused = pool.submit(assert_refused, "b cannot load: a shard is cut short")
+        try:
+            serve.wait_for(lambda: len(serve.events("worker joined")) == 2)
+            assert client.generate("x").text == "the fox"  # Although its successor is ready.
+        finally:
+            gate.touch()
+    refused.result()
     assert [psutil.pid_exists(pid) for pid in worker_pids(serve)] == [True, False, False]
 
     # A router that is started again gets the keys that are in force, and not those in the file.
