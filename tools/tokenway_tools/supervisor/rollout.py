@@ -35,6 +35,8 @@ class Rollout:
     def __init__(self, fleet: Fleet, plan: FleetPlan) -> None:
         self._fleet = fleet
         self._plan = plan
+        self._affected: list[ModelPlan] = []
+        """The models that gain or lose workers. The others go on scaling by themselves."""
         self._targets: dict[str, int] = {}
         """By model, how many workers of the new plan it ends up with."""
         self._needs: dict[str, int] = {}
@@ -74,15 +76,17 @@ class Rollout:
             up_to_date += unchanged[: self._targets[plan.name]]
         self._outgoing = [each for each in fleet.in_role(Role.SERVING) if each not in up_to_date]
         for plan in self._plan.models:
-            is_affected = self._lacking(plan) or self._outgoing_of(plan.name)
-            fleet.models[plan.name].is_rolling = bool(is_affected)
-            if self._lacking(plan):
-                has_gpus = bool(fleet.hardware.gpus)
-                self._needs[plan.name] = await asyncio.to_thread(main_memory_needed, plan, has_gpus)
+            if self._lacking(plan) or self._outgoing_of(plan.name):
+                self._affected.append(plan)
+            else:
+                fleet.models[plan.name].is_rolling = False
+        has_gpus = bool(fleet.hardware.gpus)
+        for plan in self._affected:
+            self._needs[plan.name] = await asyncio.to_thread(main_memory_needed, plan, has_gpus)
 
     def _describe(self) -> list[str]:
         changes = []
-        for plan in self._plan.models:
+        for plan in self._affected:
             replaced = min(self._lacking(plan), len(self._outgoing_of(plan.name)))
             if replaced:
                 changes.append(f"{plan.name}: replaced {replaced} worker(s)")
@@ -90,7 +94,7 @@ class Rollout:
 
     async def _start_new_workers(self) -> None:
         """Starts one for each model that lacks any, then all that fit, and waits for them."""
-        plans = [plan for plan in self._plan.models if self._lacking(plan)]
+        plans = [plan for plan in self._affected if self._lacking(plan)]
         if not plans:
             return
         await self._fleet.until(lambda: not self._fleet.in_role(Role.LEAVING))
@@ -109,7 +113,7 @@ class Rollout:
             raise ConfigError(f"a new worker was not ready after {_LOAD_SECONDS} seconds") from None
 
     def _switch_over(self) -> None:
-        """Nothing is awaited here, so the router's next orders hold all of it."""
+        """Puts the plan and its ready workers in force. Nothing is awaited, so it is one step."""
         fleet = self._fleet
         for plan in self._plan.models:
             model = fleet.models[plan.name]
@@ -132,7 +136,7 @@ class Rollout:
         fleet.give_orders()
 
     async def _replace_the_rest(self) -> None:
-        while any(self._outgoing_of(plan.name) for plan in self._plan.models):
+        while any(self._outgoing_of(plan.name) for plan in self._affected):
             try:
                 await self._start_new_workers()
             except ConfigError as error:
@@ -157,7 +161,7 @@ class Rollout:
     async def _make_room(self, plan: ModelPlan) -> None:
         """Stops old workers, one at a time, until a new one fits or none is left to stop."""
         spare = [each for model in self._removed_models() for each in model.in_role(Role.SERVING)]
-        for other in self._plan.models:
+        for other in self._affected:
             if other is not plan:
                 spare += self._outgoing_of(other.name)[self._targets[other.name] :]
         for replica in [*spare, *self._outgoing_of(plan.name)]:
