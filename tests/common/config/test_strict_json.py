@@ -32,5 +32,6 @@ def test_nesting_is_limited():
 
 def test_only_a_whole_surrogate_pair_is_text():
     assert parse_json(r'"\ud83d\ude42"') == "🙂"
-    with pytest.raises(JsonError, match="half of a surrogate pair"):
-        parse_json(r'{"\ud83d": 1}')
+    for text in (r'{"\ud83d": 1}', r'["a\ude42"]'):
+        with pytest.raises(JsonError, match="half of a surrogate pair"):
+            parse_json(text)

@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any, NoReturn
 
+import pydantic_core
+
 from tokenway.errors import quoted
 from tokenway_common.link import limits
 
@@ -50,7 +52,7 @@ def parse_json(text: str, *, lenient: bool = False) -> Any:
         raise JsonError(_TOO_DEEP) from None
     except JsonError:
         raise
-    except UnicodeEncodeError:
+    except pydantic_core.PydanticSerializationError:
         raise JsonError("a string holds half of a surrogate pair") from None
     except ValueError:
         raise JsonError("a number has too many digits") from None
@@ -63,7 +65,7 @@ def _parse_strictly(text: str) -> object:
     if text.count("{") + text.count("[") > limits.JSON_DEPTH:
         _check_depth(value)
     if "\\ud" in text or "\\uD" in text:
-        json.dumps(value, ensure_ascii=False).encode()  # Half a pair has no UTF-8 form.
+        pydantic_core.to_json(value)  # Half a pair has no UTF-8 form.
     return value
 
 
