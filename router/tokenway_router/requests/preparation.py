@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
-from tokenway.errors import Reason, invalid
+from tokenway.errors import Reason, invalid, quoted
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import limits
 from tokenway_common.link import worker_pb2 as link
@@ -181,13 +181,24 @@ def _add_prompt(job: link.Job, request: pb.GenerateRequest, model: ModelVersion,
     if request.HasField("chat"):
         style = model.config.prompt_format
         chat_prompt = model.text.render(request.chat, style, now)
-        job.prompt_ids.extend(model.text.encode_chat(chat_prompt, style, context))
+        job.prompt_ids.extend(_known(model.text.encode_chat(chat_prompt, style, context), model))
     elif request.prompt:
-        job.prompt_ids.extend(model.text.encode(request.prompt, True, context))
+        job.prompt_ids.extend(_known(model.text.encode(request.prompt, True, context), model))
     else:
         job.prompt_ids.MergeFrom(request.token_ids.ids)
     check_prompt_length(len(job.prompt_ids), context)
     return chat_prompt
+
+
+def _known(token_ids: list[int], model: ModelVersion) -> list[int]:
+    highest = max(token_ids, default=0)
+    if highest >= model.limits.vocab_size:
+        token = quoted(model.text.vocabulary.decode([highest], skip_special_tokens=False))
+        raise invalid(
+            f"prompt holds {token}, a token that the tokenizer has but the model's weights lack",
+            field="prompt",
+        )
+    return token_ids
 
 
 def _shape(

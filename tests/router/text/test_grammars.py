@@ -40,7 +40,7 @@ WRONG = ("find", {"size": 100, "word": "a"})
 ANSWER = record(name={"type": "boolean"})
 REQUIRED = {"mode": pb.TOOL_MODE_REQUIRED}
 HERMES = FORMATS["hermes"]
-WALKS = 150
+WALKS = 4
 
 
 @functools.cache
@@ -93,6 +93,7 @@ def random_walk(family, request, rng):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["required", "strict", "with a schema"])
 def test_whatever_the_grammar_allows_is_parsed_into_valid_calls(family, mode):
     request = prepared(

@@ -47,14 +47,14 @@ class Harmony(OutputFormat):
                 yield from reader.copy_until((_MESSAGE,), pieces.append)
             header = reader.markers.as_data("".join(pieces))
             recipient = _RECIPIENT.search(header)
-            sink = answer.add_text
             if recipient and answer.plan.tools:
                 yield from answer.attempt(self._read_call(answer, recipient[1]))
             elif _ANALYSIS.search(header):
                 answer.is_reasoning = True
-                sink = answer.add_reasoning
-            if (yield from reader.copy_until((_END, _CALL, _RETURN), sink)):
-                answer.is_reasoning = False
+                if (yield from reader.copy_until((_END,), answer.add_reasoning)):
+                    answer.is_reasoning = False
+                continue
+            yield from reader.copy_until((_END, _CALL, _RETURN), answer.add_text)
 
     def read_calls(self, answer: Answer) -> Steps[None]:
         return self.read(answer)  # No tag announces a call: it is a message like the others.

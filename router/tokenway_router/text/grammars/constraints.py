@@ -2,10 +2,8 @@
 
 import json
 
-from llguidance import gbnf_to_lark
-
-from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
+from tokenway_common.link.grammar_syntax import as_lark
 from tokenway_router.text.grammars.lark import Lark, either, regex, string
 from tokenway_router.text.grammars.schemas import enforceable
 from tokenway_router.text.json_fields import json_object
@@ -28,18 +26,10 @@ def constraint_rule(lark: Lark, constraint: pb.Constraint) -> str:
         case "choice":
             return lark.terminal(either(map(string, constraint.choice.options)))
         case _:
-            return lark.rule(f"%lark {{\n{_as_lark(constraint.grammar)}\n}}")
+            return lark.rule(f"%lark {{\n{as_lark(constraint.grammar)}\n}}")
 
 
 def _schema(constraint: pb.Constraint) -> JsonObject:
     field = "constraint.json_schema"
     schema = json_object(constraint.json_schema, field)
     return enforceable(schema, schema, field)
-
-
-def _as_lark(grammar: str) -> str:
-    try:
-        return gbnf_to_lark.any_to_lark(grammar)
-    except Exception as error:  # The GBNF converter raises nothing narrower.
-        field = "constraint.grammar"
-        raise invalid(f"{field}: {str(error)[:500]}", field=field) from None
