@@ -292,3 +292,8 @@ def test_auto_is_refused_where_it_cannot_work_and_a_call_can_still_be_forced(
         prepared(text, tools=TOOLS)
     assert refusal.value.reason == "unsupported"
     assert prepared(text, tools=TOOLS, tool_choice=REQUIRED).job.constraint.grammar
+
+
+def test_the_format_is_found_where_a_template_prints_empty_reasoning_before_plain_answers():
+    template = HERMES.template.replace("{% if m.reasoning_content %}", "{% if not m.tool_calls %}")
+    assert "hermes" in dataclasses.replace(HERMES, template=template).text.format.parser_names

@@ -1,6 +1,5 @@
 """Schemas as pydantic and zod write them: accepted and enforced, or refused with a path."""
 
-import decimal
 import enum
 import functools
 import json
@@ -25,6 +24,7 @@ ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
     r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 )
+PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 INTEGER = {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1}
 
 
@@ -75,7 +75,7 @@ def allows(schema, value):
         (of(pydantic.SecretStr), "a", 1),
         (of(pydantic.Json[int]), "1", 1),
         (of(pydantic.UUID4), UUID4, UUID4.replace("-4", "-1")),
-        (of(decimal.Decimal), "-1.5", "."),
+        ({"type": "string", "pattern": PYDANTIC_DECIMAL}, "-1.5", "."),
         (of(tuple[int, str]), [1, "a"], ["a", 1]),
         (of(dict[Color, int]), {"blue": 1}, {"green": 1}),
         (of(dict[uuid.UUID, int]), {UUID4: 1}, {"a": 1}),

@@ -95,7 +95,7 @@ class Harmony(OutputFormat):
 
 def _json_header_rule(lark: Lark) -> str:
     """The end of a header, which may say that the message is JSON."""
-    return f'(" " ({lark.literal(_CONSTRAIN)})? "json")? {lark.literal(_MESSAGE)}'
+    return f'(" " ({lark.literal(_CONSTRAIN)} " "?)? "json")? {lark.literal(_MESSAGE)}'
 
 
 def _message_rule(lark: Lark, channel: str) -> str:

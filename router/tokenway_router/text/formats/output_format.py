@@ -11,7 +11,6 @@ from tokenway_router.text.grammars.lark import (
     either,
     escaped,
     regex,
-    repeated,
 )
 from tokenway_router.text.parsing.answer import Answer
 from tokenway_router.text.parsing.reader import Steps
@@ -40,7 +39,7 @@ class OutputFormat(abc.ABC):
     is_unmarked: ClassVar[bool] = False
     """Whether unmarked calls are the family's own way, and not a slip that is forgiven."""
     separator: ClassVar[str | None] = None
-    """A grammar's expression for what stands between calls, if each has its own opener."""
+    """A grammar's expression for what may follow a call, if each has its own opener."""
     efforts: ClassVar[tuple[str, ...]] = ()
     """The reasoning efforts that the model knows, if not all."""
 
@@ -136,7 +135,9 @@ class OutputFormat(abc.ABC):
             tokens = [lark.literal(opener) for opener in self.openers if lark.is_token(opener)]
             return f"{either(tokens)}? {calls}" if tokens else calls
         calls = f"{lark.literal(self.openers[0])} {calls}"
-        return repeated(calls, self.separator or "", plan.single_call or self.separator is None)
+        if plan.single_call or self.separator is None:
+            return calls
+        return f"({calls} {self.separator})+"
 
     def _text_and_calls_rule(self, lark: Lark, plan: AnswerPlan) -> str:
         """Free text, in which whatever the parser would take for a call is a valid one."""

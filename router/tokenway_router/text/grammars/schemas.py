@@ -6,6 +6,7 @@ and one that cannot be enforced is refused with its path.
 
 import json
 import urllib.parse
+from collections import defaultdict
 
 from llguidance import LLMatcher
 from pydantic import JsonValue
@@ -171,21 +172,19 @@ class _Rewriter:
 
     def _without_tagged_union(self, schema: JsonObject) -> JsonObject:
         """Members with different tags exclude each other once the tag is required."""
-        match schema:
-            case {"oneOf": list(members), "discriminator": {"propertyName": str(tag)}}:
-                if "anyOf" not in schema:
-                    others = {key: value for key, value in schema.items() if key != "oneOf"}
-                    return others | {"anyOf": [self._requiring(tag, each) for each in members]}
-        return schema
-
-    def _requiring(self, tag: str, member: JsonValue) -> JsonValue:
-        """Changes the caller's schema in place, as llguidance cannot intersect recursive ones."""
-        target = self._followed(member)
-        if isinstance(target, dict):
-            required = target.setdefault("required", [])
-            if isinstance(required, list) and tag not in required:
-                required.append(tag)
-        return member
+        members = schema.get("oneOf")
+        if not isinstance(members, list) or "anyOf" in schema:
+            return schema
+        match schema.get("discriminator"):
+            case {"propertyName": str(declared)}:
+                tag: str | None = declared
+            case _:
+                tag = _common_tag([self._followed(member) for member in members])
+        if tag is None:
+            return schema
+        for member in members:
+            _require(tag, self._followed(member))
+        return {"anyOf" if key == "oneOf" else key: value for key, value in schema.items()}
 
     def _without_property_names(self, schema: JsonObject) -> JsonObject:
         """Say with other keywords which keys a record may have."""
@@ -226,6 +225,27 @@ class _Rewriter:
             '"x-guidance": {"lenient": true} at the top of the schema',
             field=self._field,
         )
+
+
+def _common_tag(members: list[JsonValue]) -> str | None:
+    """A required property that has another constant in each member, if there is one."""
+    constants: dict[str, set[str]] = defaultdict(set)
+    for member in members:
+        match member:
+            case {"type": "object", "properties": dict(properties), "required": list(required)}:
+                for key in set(map(str, required)):
+                    match properties.get(key):
+                        case {"const": constant} | {"enum": [constant]}:
+                            constants[key].add(json.dumps(constant))
+    return next((key for key, seen in constants.items() if len(seen) == len(members)), None)
+
+
+def _require(key: str, schema: JsonValue) -> None:
+    """Changes the schema in place, as llguidance cannot intersect recursive ones."""
+    if isinstance(schema, dict):
+        required = schema.setdefault("required", [])
+        if isinstance(required, list) and key not in required:
+            required.append(key)
 
 
 def _key_pattern(names: JsonObject, keywords: set[str]) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from tokenway.errors import TokenwayError, unsupported
+from tokenway.errors import Reason, TokenwayError, unsupported
 from tokenway_router.text.prompts.conversation import Conversation
 from tokenway_router.text.prompts.repairs import (
     ASSISTANT,
@@ -77,7 +77,10 @@ class Fitter:
     def _loss(self, render: Render, samples: Collection[Conversation], repairs: set[Repair]) -> int:
         loss = 0
         for conversation in samples:
-            lost = self._lost_turns(render, conversation, repairs)
+            try:
+                lost = self._lost_turns(render, conversation, repairs)
+            except TokenwayError:
+                lost = None
             loss += _REFUSED if lost is None else len(lost)
         return loss
 
@@ -88,7 +91,9 @@ class Fitter:
         stand_in, labels = _labelled(conversation)
         try:
             prompt = render(self._repaired(stand_in, repairs))
-        except TokenwayError:
+        except TokenwayError as error:
+            if error.reason is Reason.TOO_LARGE:
+                raise
             return None
         printed = {match[0] for match in _LABELS.finditer(prompt)}
         return [index for label, index in labels.items() if label not in printed]

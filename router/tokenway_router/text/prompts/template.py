@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ from tokenway_router.text.prompts.repairs import (
 _MOST_ITERATIONS = 2**23
 _MOST_CHARACTERS = 2 * limits.INPUT_BYTES
 _SAMPLE_VALUE = "value of the sample"
+_UNFINISHED_TAG = re.compile(r"[<\[][\w|]*\Z")
 
 
 class Template:
@@ -91,7 +93,9 @@ class Template:
         if _SAMPLE_VALUE not in prompt:
             return ""
         answering = self.try_on(replace(calling, turns=[USER, ASSISTANT]))
-        return prompt.removeprefix(os.path.commonprefix([prompt, answering]))  # noqa: RUF071
+        shared = os.path.commonprefix([prompt, answering])  # noqa: RUF071
+        # The two may part in the middle of a tag, as `<think>` and `<tool_call>` do.
+        return prompt.removeprefix(_UNFINISHED_TAG.sub("", shared))
 
     def accepted_efforts(self) -> tuple[str, ...]:
         """The values of `reasoning_effort` that the template does not refuse."""
