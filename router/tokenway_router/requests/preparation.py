@@ -21,8 +21,6 @@ from tokenway_router.text.answer_shape import (
     plain_shape,
 )
 
-_CALLS_PER_MESSAGE = 128
-_CHOICE_OPTIONS = 16_384
 _LAST_TEMPLATE_TIME = 2**36
 # What takes as long as this many bytes of text.
 _BYTES_PER_MESSAGE = 256
@@ -66,7 +64,9 @@ def check_sizes(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
             f"each stop must have 1 to {limits.STOP_TEXT_LENGTH} characters", field="stop"
         )
     if request.HasField("constraint"):
-        check_count("constraint.choice", len(request.constraint.choice.options), _CHOICE_OPTIONS)
+        check_count(
+            "constraint.choice", len(request.constraint.choice.options), limits.CHOICE_OPTIONS
+        )
         _check_bytes("constraint", request.constraint.ByteSize(), limits.CONSTRAINT_BYTES)
 
 
@@ -149,7 +149,9 @@ def _check_chat_counts(chat: pb.Chat) -> None:
     check_count("tools", len(chat.tools), limits.TOOLS)
     check_count("tool_choice.allowed", len(chat.tool_choice.allowed), limits.TOOLS)
     for index, message in enumerate(chat.messages):
-        check_count(f"messages[{index}].tool_calls", len(message.tool_calls), _CALLS_PER_MESSAGE)
+        check_count(
+            f"messages[{index}].tool_calls", len(message.tool_calls), limits.CALLS_PER_MESSAGE
+        )
 
 
 def _check_bytes(field: str, size: int, limit: int) -> None:
