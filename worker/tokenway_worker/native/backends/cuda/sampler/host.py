@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from tokenway_worker.native.arrays import Ints
 from tokenway_worker.native.backends.cuda.cards.interface import Card
 from tokenway_worker.native.backends.cuda.sampler import shared
 from tokenway_worker.native.backends.cuda.sampler.choice import choose_kernel
@@ -19,6 +20,7 @@ from tokenway_worker.native.sampling.interface import SampleBatch, Sampled
 # A step that needs more than this is launched without a graph.
 _USUAL_LOGPROB_WIDTH = 32
 _USUAL_EDITS_PER_ROW = 4096
+_NOTHING = np.zeros(0, np.int32)
 
 
 class _Logprobs(NamedTuple):
@@ -38,11 +40,11 @@ class Sampler:
         self.stage = Stage(card, "sampler", self._run, self._input_words)
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Callable[[], Sampled]:
-        rows = len(logits)
+        rows = len(batch.rows)
         width = batch.logprob_width
         packed = self._pack(batch, width)
         logprobs = self._logprobs
-        if logits.data_ptr() == self._logits.data_ptr() and rows * width <= len(logprobs.ids):
+        if logits.data_ptr() == self._logits.data_ptr() and rows * width <= logprobs.ids.numel():
             self.stage.run(self.stage.size_for(rows), packed)
         else:
             logprobs = self._new_logprobs(max(1, rows * width))
@@ -103,20 +105,24 @@ class Sampler:
 
     def _fetch(self, rows: int, width: int, logprobs: _Logprobs) -> Callable[[], Sampled]:
         """Queue copies to the host. They run before the next step can overwrite the results."""
-        host = self._card.staging(rows + 2 * rows * width)
-        tokens, ids, values = host.split([rows, rows * width, rows * width])
-        tokens.copy_(self.latest_tokens[:rows], non_blocking=True)
+        tokens = self._download(self.latest_tokens[:rows])
+        ids = _NOTHING
+        values = _NOTHING
         if width:
-            ids.copy_(logprobs.ids[: rows * width], non_blocking=True)
-            values.copy_(logprobs.values[: rows * width].view(torch.int32), non_blocking=True)
+            ids = self._download(logprobs.ids[: rows * width])
+            values = self._download(logprobs.values[: rows * width].view(torch.int32))
         wait_for_copies = self._card.fence()
 
         def wait() -> Sampled:
             wait_for_copies()
             return Sampled(
-                tokens=tokens.numpy(),
-                logprobs=values.numpy().view(np.float32).reshape(rows, width),
-                logprob_ids=ids.numpy().reshape(rows, width),
+                tokens=tokens,
+                logprobs=values.view(np.float32).reshape(rows, width),
+                logprob_ids=ids.reshape(rows, width),
             )
 
         return wait
+
+    def _download(self, words: Tensor) -> Ints:
+        """The array is filled when the card gets to the copy."""
+        return self._card.staging(words.numel()).copy_(words, non_blocking=True).numpy()

@@ -73,8 +73,9 @@ class Stage:
 
     def run(self, size: int, packed: Tensor) -> None:
         """`packed` is in the card's staging memory. Its copy queues behind the step before."""
-        if size in self._replays and len(packed) <= len(self._inputs):
-            self._inputs[: len(packed)].copy_(packed, non_blocking=True)
+        words = packed.numel()
+        if size in self._replays and words <= self._inputs.numel():
+            self._inputs[:words].copy_(packed, non_blocking=True)
             self._replays[size]()
         else:
             self._work(size, packed.to(self._card.device, non_blocking=True))

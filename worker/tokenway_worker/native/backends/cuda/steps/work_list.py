@@ -14,6 +14,7 @@ from tokenway_worker.native.backends.batch import Batch
 from tokenway_worker.native.backends.cuda.kernels.attention import ITEM_WORDS
 
 _FIRST_ROW, _ROWS, _POSITION, _TABLE_START, _SPLIT, _RECORD = range(ITEM_WORDS)
+_NO_ITEMS = np.zeros((0, ITEM_WORDS), np.int32)
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,15 @@ class HostWorkList(NamedTuple):
 def list_work(batch: Batch, window: int | None, cutting: Cutting) -> HostWorkList:
     first_rows = batch.row_starts[:-1]
     lengths = batch.row_starts[1:] - first_rows
-    is_short = lengths <= cutting.short_span
-    pieces = _cut(batch, first_rows[is_short], lengths[is_short], cutting.rows_per_split_item)
-    walks = _cut(batch, first_rows[~is_short], lengths[~is_short], cutting.rows_per_walk_item)
+    is_long = lengths > cutting.short_span
+    walks = _NO_ITEMS
+    if is_long.any():
+        walks = _cut(batch, first_rows[is_long], lengths[is_long], cutting.rows_per_walk_item)
+        # The longest walks start first, so that none is left running alone at the end.
+        walks = walks[np.argsort(-walks[:, _POSITION], kind="stable")]
+        first_rows = first_rows[~is_long]
+        lengths = lengths[~is_long]
+    pieces = _cut(batch, first_rows, lengths, cutting.rows_per_split_item)
 
     first_splits, split_counts = _splits_seen(pieces, window, cutting.split)
     records = pieces[:, _ROWS] * split_counts
@@ -56,9 +63,6 @@ def list_work(batch: Batch, window: int | None, cutting: Cutting) -> HostWorkLis
         records = records[fits]
     pieces[:, _SPLIT] = first_splits
     pieces[:, _RECORD] = records.cumsum() - records
-
-    # The longest walks start first, so that none is left running alone at the end.
-    walks = walks[np.argsort(-walks[:, _POSITION], kind="stable")]
     return HostWorkList(
         walks, _split_items(pieces, split_counts), _merges(pieces, split_counts, len(batch))
     )
@@ -105,10 +109,15 @@ def _split_items(pieces: Ints, split_counts: Ints) -> Ints:
 
 def _merges(pieces: Ints, split_counts: Ints, rows: int) -> Ints:
     heights = pieces[:, _ROWS]
+    of_first_rows = np.empty((len(pieces), 3), np.int32)
+    of_first_rows[:, 0] = pieces[:, _RECORD]
+    of_first_rows[:, 1] = heights
+    of_first_rows[:, 2] = split_counts
+    if len(pieces) == rows:  # Every row decodes.
+        return of_first_rows
     ranks = _ranks(heights)
     row = pieces[:, _FIRST_ROW].repeat(heights) + ranks
     merges = np.zeros((rows, 3), np.int32)
-    merges[row, 0] = pieces[:, _RECORD].repeat(heights) + ranks
-    merges[row, 1] = heights.repeat(heights)
-    merges[row, 2] = split_counts.repeat(heights)
+    merges[row] = of_first_rows.repeat(heights, 0)
+    merges[row, 0] += ranks
     return merges
