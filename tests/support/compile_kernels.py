@@ -31,7 +31,11 @@ from tokenway_worker.native.backends.cuda.steps.paged_attention import (
     attention_shape,
 )
 from tokenway_worker.native.backends.cuda.tuning.attention import split_tiles, walk_tiles
-from tokenway_worker.native.backends.cuda.tuning.products import ProductCase, tiles_for
+from tokenway_worker.native.backends.cuda.tuning.products import (
+    FLOAT32_TILE,
+    ProductCase,
+    tiles_for,
+)
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.spec import (
     Activation,
@@ -186,8 +190,7 @@ def other_attention(card):
 def float32(card):
     x = floats(64, 4096)
     matrix = Matrix(floats(256, 4096), None)
-    (tile,) = tiles_for(card.capability, ProductCase.of(matrix, Epilogue(), x.dtype, adds=False))
-    product(card, tile, x, matrix, Epilogue(), x)
+    product(card, FLOAT32_TILE, x, matrix, Epilogue(), x)
     attention(card, AttentionSpec(0.1, None), heads=8, kv_heads=2, head_dim=128, dtype=x.dtype)
 
 

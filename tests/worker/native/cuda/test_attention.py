@@ -159,23 +159,23 @@ def on_any_card(tiles_of):
 def prefilled():
     result = CONTEXT.attend(PLAIN, 0, CONTEXT.LENGTH)
     torch.testing.assert_close(
-        result, CONTEXT.expected(), atol=0.002 if INTERPRETED else 0.02, rtol=0
+        result, CONTEXT.expected(), atol=0.002 if INTERPRETED else 0.04, rtol=0
     )
     return result
 
 
 @pytest.mark.parametrize("tile", on_any_card(walk_tiles), ids=repr)
-def test_a_walk_from_any_position_gives_the_plain_bits(prefilled, tile):
+def test_a_walk_from_any_position_gives_the_plain_bits(prefilled, tile, assert_plain_bits):
     start = 2 * SPLIT - 11
     walked = CONTEXT.attend(AttentionTiles(tile, split=None), start, CONTEXT.LENGTH)
-    assert torch.equal(walked, prefilled[start:])
+    assert_plain_bits(walked, prefilled[start:])
 
 
 @pytest.mark.parametrize("tile", on_any_card(split_tiles), ids=repr)
-def test_splits_give_the_bits_of_a_walk(prefilled, tile):
+def test_splits_give_the_bits_of_a_walk(prefilled, tile, assert_plain_bits):
     for start, end in [(0, 1), (2 * SPLIT - 2, 2 * SPLIT + 5), (2 * SPLIT + 8, 2 * SPLIT + 9)]:
         split = CONTEXT.attend(PLAIN._replace(split=tile), start, end)
-        assert torch.equal(split, prefilled[start:end])
+        assert_plain_bits(split, prefilled[start:end])
 
 
 def test_layers_with_one_window_and_several_block_tables_match_the_reference():

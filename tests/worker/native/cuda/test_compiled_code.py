@@ -61,8 +61,9 @@ def test_kernels_compile_whatever_is_wrong_with_tritons_cache(tmp_path):
 
     cache = tmp_path / "cache"
     assert logged_with(cache) == ""
-    for path in cache.rglob("*.json"):
-        path.write_text('{"cut sho')
+    for path in cache.rglob("*_kernel.json"):
+        if not path.name.startswith("__grp__"):  # Triton itself survives damage to those.
+            path.write_text('{"cut sho')
     assert "cache is unusable" in logged_with(cache)
     (tmp_path / "file").touch()
     assert "cache is unusable" in logged_with(tmp_path / "file" / "cache")

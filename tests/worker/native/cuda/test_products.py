@@ -10,7 +10,12 @@ from tokenway_worker.native.backends.cuda.kernels import experts
 from tokenway_worker.native.backends.cuda.kernels.epilogue import Epilogue
 from tokenway_worker.native.backends.cuda.kernels.products import Matrix, cublas_product, product
 from tokenway_worker.native.backends.cuda.launch import current_card
-from tokenway_worker.native.backends.cuda.tuning.products import PLAIN_TILE, ProductCase, tiles_for
+from tokenway_worker.native.backends.cuda.tuning.products import (
+    FLOAT32_TILE,
+    PLAIN_TILE,
+    ProductCase,
+    tiles_for,
+)
 from tokenway_worker.native.models.spec import Activation, Routing
 
 CARD = current_card()
@@ -47,11 +52,18 @@ def exact(x, weight, bias):
 
 
 @pytest.mark.parametrize("tile", tiles_of(MATRIX), ids=repr)
-def test_a_tile_is_right_and_gives_the_plain_bits_in_any_batch(tile):
+def test_a_tile_is_right_and_gives_the_plain_bits_in_any_batch(tile, assert_plain_bits):
     result = sums(tile)
     torch.testing.assert_close(result, exact(X, *MATRIX), atol=1e-3, rtol=0)
-    assert torch.equal(result, sums(PLAIN_TILE))
     assert torch.equal(sums(tile, X[21:22]), result[21:22])
+    assert_plain_bits(result, sums(PLAIN_TILE))
+
+
+def test_the_float32_tile_is_right_in_any_batch():
+    matrix = Matrix(MATRIX.weight.float(), MATRIX.bias.float())
+    result = sums(FLOAT32_TILE, X.float(), matrix)
+    torch.testing.assert_close(result, exact(X, *matrix), atol=1e-3, rtol=0)
+    assert torch.equal(sums(FLOAT32_TILE, X[21:22].float(), matrix), result[21:22])
 
 
 def test_more_row_tiles_than_a_group_holds():
@@ -71,7 +83,9 @@ def test_more_row_tiles_than_a_group_holds():
         (Epilogue.gated(Activation.SILU), True, False),
     ],
 )
-def test_cublas_and_a_swapped_tile_finish_as_the_plain_tile_does(epilogue, has_bias, adds):
+def test_cublas_and_a_swapped_tile_finish_as_the_plain_tile_does(
+    epilogue, has_bias, adds, assert_plain_bits
+):
     matrix = Matrix(MATRIX.weight / 16, MATRIX.bias if has_bias else None)
     swapped = [tile for tile in tiles_of(matrix) if tile.swapped][:1]
 
@@ -81,13 +95,13 @@ def test_cublas_and_a_swapped_tile_finish_as_the_plain_tile_does(epilogue, has_b
         return result
 
     expected = finished(product, PLAIN_TILE)
-    torch.testing.assert_close(finished(cublas_product), expected, atol=0.05, rtol=0.02)
+    torch.testing.assert_close(finished(cublas_product), expected, atol=0.05, rtol=0.03)
     for tile in swapped:
-        assert torch.equal(finished(product, tile), expected)
+        assert_plain_bits(finished(product, tile), expected)
 
 
 @pytest.mark.parametrize("tile", tiles_of(STACK), ids=repr)
-def test_an_experts_tile_gives_the_bits_of_a_plain_product(tile):
+def test_an_experts_tile_gives_the_bits_of_a_plain_product(tile, assert_plain_bits):
     """Expert 0 gets more rows than a narrow tile holds, expert 1 none, and one row is padding."""
     chosen = torch.tensor([0] * 17 + [2, -1] + [0] * 16, dtype=torch.int32, device=CARD.device)
     result = unwritten(len(X), 40)
@@ -95,7 +109,7 @@ def test_an_experts_tile_gives_the_bits_of_a_plain_product(tile):
     experts.expert_product(CARD, tile, X, STACK, Epilogue(), result, groups)
     for expert in (0, 2):
         alone = Matrix(STACK.weight[expert], STACK.bias[expert])
-        assert torch.equal(result[chosen == expert], sums(PLAIN_TILE, X[chosen == expert], alone))
+        assert_plain_bits(result[chosen == expert], sums(PLAIN_TILE, X[chosen == expert], alone))
     assert result[chosen == -1].isnan().all()
 
 

@@ -18,7 +18,6 @@ from tokenway_worker.native.backends.cuda.tuning.choices import StoredChoices
 from tokenway_worker.native.backends.cuda.tuning.contest import Contest
 from tokenway_worker.native.backends.cuda.tuning.forms import FixedForms
 from tokenway_worker.native.backends.cuda.tuning.products import (
-    PLAIN_TILE,
     TILES_FOR_ANY_CARD,
     ProductCase,
     tiles_for,
@@ -125,8 +124,8 @@ def case_of(matrix):
 
 
 def test_only_hopper_and_blackwell_get_their_tiles_and_tma_only_where_it_can_load():
-    def tiles(capability, *size, dtype=torch.bfloat16):
-        return tiles_for(capability, case_of(Matrix(torch.empty(size, dtype=dtype), None)))
+    def tiles(capability, *size):
+        return tiles_for(capability, case_of(Matrix(torch.empty(size, dtype=torch.bfloat16), None)))
 
     for capability in (80, 86, 89, 120):
         assert tiles(capability, 8, 64) == list(TILES_FOR_ANY_CARD)
@@ -134,7 +133,6 @@ def test_only_hopper_and_blackwell_get_their_tiles_and_tma_only_where_it_can_loa
         assert any(tile.tma for tile in tiles(capability, 8, 64))
     assert not any(tile.tma for tile in tiles(90, 8, 60))
     assert not any(tile.tma for tile in tiles(90, 2, 8, 64))
-    assert tiles(90, 8, 64, dtype=torch.float32) == [PLAIN_TILE]
 
 
 @needs_interpreter

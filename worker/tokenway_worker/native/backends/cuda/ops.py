@@ -1,5 +1,7 @@
 """The model's operations as launches of Triton kernels. None of them waits for the card."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -177,9 +179,8 @@ class CudaOps:
         result = self._empty(rows * ranks, epilogue.width(stack.weight.shape[1]))
         case = ProductCase.of(stack, epilogue, result.dtype, adds=False)
         # The tile suits the rows that an expert gets on average.
-        most_rows = -(-self._layout.max_tokens * ranks // experts)
-        tile = self._forms.product_tiles(case, stack, most_rows).for_rows(
-            -(-len(result) // experts)
-        )
+        most_rows = math.ceil(self._layout.max_tokens * ranks / experts)
+        tiles = self._forms.product_tiles(case, stack, most_rows)
+        tile = tiles.for_rows(math.ceil(rows * ranks / experts))
         expert_kernels.expert_product(self._card, tile, x, stack, epilogue, result, groups)
         return result

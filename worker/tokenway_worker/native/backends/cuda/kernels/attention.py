@@ -75,6 +75,12 @@ class QueryTile:
     """A walk keeps two sums for each query. For them to fit in registers, a program computes only
     this many components of the result, and others repeat its scores for the rest."""
 
+    def options(self) -> dict[str, int]:
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if self.warps == 8:
+            options["maxnreg"] = 255  # Or ptxas may spill to fit more programs on a multiprocessor.
+        return options
+
 
 class WorkList(NamedTuple):
     """A step's work for the layers that have one window, on the card."""
@@ -308,8 +314,7 @@ def walk(
         SHAPE=shape,
         QUERIES=tile.queries,
         VALUES=values,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.options(),
     )
 
 
@@ -339,8 +344,7 @@ def split_and_merge(
         pool_slots=operands.cache.shape[2],
         SHAPE=shape,
         QUERIES=tile.queries,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.options(),
     )
     card.launch(
         _merge_kernel,

@@ -40,7 +40,7 @@ class Tile:
         options = {"num_warps": self.warps, "num_stages": self.stages}
         if self.warps == 4:
             # Left to itself, ptxas spills a value or two to reach a round number of registers.
-            options["maxnreg"] = 168
+            options["maxnreg"] = 255
         return options
 
 

@@ -87,14 +87,14 @@ def tune_attention(card: Card, stored: StoredChoices, layout: Layout, split: int
     trial = _Trial(card, layout, split, context)
     name = f"attention {layout.dtype} {layer_kinds(layout, split)}"
     contest = Contest(name, plain, functools.partial(trial.result, mixed))
+
     candidates = [AttentionTiles(tile, split=None) for tile in walks]
-    walking = contest.winner(
-        stored, "a prompt", candidates, functools.partial(trial.seconds, prompt)
-    )
+    timing = functools.partial(trial.seconds, prompt)
+    walking = contest.winner(stored, "a prompt", candidates, timing)
+
     candidates = [walking._replace(split=tile) for tile in split_tiles(card.capability, layout)]
-    return contest.winner(
-        stored, "decoding", candidates, functools.partial(trial.seconds, decoding)
-    )
+    timing = functools.partial(trial.seconds, decoding)
+    return contest.winner(stored, "decoding", candidates, timing)
 
 
 class _Trial:

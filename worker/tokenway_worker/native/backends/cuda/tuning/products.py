@@ -17,7 +17,9 @@ from tokenway_worker.native.backends.cuda.tuning.choices import StoredChoices
 from tokenway_worker.native.backends.cuda.tuning.contest import Contest
 
 PLAIN_TILE = Tile(64, 64, 64, stages=3)
-"""It defines a product's bits. In float32, which has no tensor cores, it is the only tile."""
+"""It defines a product's bits."""
+FLOAT32_TILE = Tile(32, 64, 16, stages=3)
+"""float32 is multiplied without tensor cores, and has only this tile."""
 TILES_FOR_ANY_CARD = (
     Tile(16, 32, 256, stages=4),
     Tile(32, 64, 128, stages=4),
@@ -76,8 +78,6 @@ class ProductTiles(NamedTuple):
 
 
 def tiles_for(capability: int, case: ProductCase) -> list[Tile]:
-    if case.dtype is torch.float32:
-        return [PLAIN_TILE]
     tiles = list(TILES_FOR_ANY_CARD)
     if capability // 10 in (9, 10):
         # TMA loads a rectangle whose rows are aligned, and an expert's rows lie scattered.
@@ -89,6 +89,8 @@ def tiles_for(capability: int, case: ProductCase) -> list[Tile]:
 def tune_product(
     card: Card, stored: StoredChoices, case: ProductCase, matrix: Matrix, most_rows: int
 ) -> ProductTiles:
+    if case.dtype is torch.float32:
+        return ProductTiles([most_rows], [FLOAT32_TILE])
     # Rounding to 16 bits hides most differences between two sums, so many are compared.
     checked_rows = max(131, card.checked_outputs // math.prod(case.size[:-1])) | 1
     check = _Trial(card, case, checked_rows)
