@@ -14,6 +14,9 @@ WEATHER = {
         "required": ["city"],
     },
 }
+CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>'
+SHOWS_ALL = "{# <think> #}{{ messages | tojson }}"
+"""A template that prints every field of every message, for a model that may think."""
 SYSTEM = "Be brief."
 QUESTION = "Is it warm in Oslo?"
 

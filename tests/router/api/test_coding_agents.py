@@ -2,12 +2,11 @@
 
 import pytest
 
-from tests.router.api.dialects import WEATHER, anthropic_tool, events_of
+from tests.router.api.dialects import CALL, WEATHER, anthropic_tool, events_of
 from tests.support import engines
 from tests.support.engines import ids_of
 
 INSTRUCTIONS = "You are a coding agent. The quick brown fox jumps over the lazy dog. " * 5
-CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>'
 BLOCK_SIZE = 16
 
 

@@ -8,15 +8,20 @@ import anthropic
 import pydantic
 import pytest
 
-from tests.router.api.dialects import WEATHER, anthropic_client, anthropic_tool, events_of
+from tests.router.api.dialects import (
+    CALL,
+    SHOWS_ALL,
+    WEATHER,
+    anthropic_client,
+    anthropic_tool,
+    events_of,
+)
 from tests.support.engines import Scripted, ids_of
 
 QUESTION = {"role": "user", "content": "hi"}
 PROMPT = {"model": "tiny", "messages": [QUESTION]}
 HI = PROMPT | {"max_tokens": 200}
 TOOL = anthropic_tool(WEATHER)
-CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>'
-SHOWS_ALL = "{# <think> #}{{ messages | tojson }}"
 
 
 async def test_the_events_come_in_order_and_add_up_to_the_whole_message(fleet, reciting):

@@ -7,14 +7,12 @@ import openai
 import pydantic
 import pytest
 
-from tests.router.api.dialects import WEATHER, events_of, openai_client
+from tests.router.api.dialects import CALL, SHOWS_ALL, WEATHER, events_of, openai_client
 from tests.support.engines import Scripted
 
 HI = {"model": "tiny", "input": "hi"}
 TOOL = {"type": "function", **WEATHER}
-CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>'
 EVERY_PART = f"<think>Look it up.</think>One moment.{CALL}"
-SHOWS_ALL = "{# <think> #}{{ messages | tojson }}"
 
 
 async def test_the_events_come_in_order_and_add_up_to_the_whole_response(fleet, reciting):

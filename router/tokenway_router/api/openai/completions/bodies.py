@@ -23,8 +23,6 @@ from tokenway_router.api.http.generating import GeneratingBody, StopTexts, Token
 from tokenway_router.api.openai import conventions
 
 MAX_CHOICES = 128
-_CHOICE_OPTIONS = 16_384
-_CALLS = 128
 
 
 class _Object(Body):
@@ -82,7 +80,7 @@ class Message(_Object):
         text_as_part("text"),
     ] = []
     name: str = ""
-    tool_calls: Annotated[list[ToolCall], AtMost(_CALLS)] = []
+    tool_calls: Annotated[list[ToolCall], AtMost(limits.CALLS_PER_MESSAGE)] = []
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
@@ -135,7 +133,7 @@ class ResponseFormat(_Object):
         return self
 
 
-Options = Annotated[list[str], AtMost(_CHOICE_OPTIONS)]
+Options = Annotated[list[str], AtMost(limits.CHOICE_OPTIONS)]
 
 
 class StructuredOutputs(_Object):
