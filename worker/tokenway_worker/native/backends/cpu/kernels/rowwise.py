@@ -46,12 +46,23 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-class Transfer(NamedTuple):
+class Addition(NamedTuple):
     source: Rows
     target: Rows
     width: int
-    scale: float = 1.0
-    """Only for `add`."""
+    scale: float
+
+
+class Conversion(NamedTuple):
+    source: Rows
+    target: Rows
+    width: int
+    to_operands: bool
+
+
+class Gathering(NamedTuple):
+    source: Rows
+    target: Rows
 
 
 @operation
@@ -89,7 +100,7 @@ def rms_norm(element: Element, op: Norm, step: Step, task: Task) -> bool:
 
 
 @operation
-def add(element: Element, op: Transfer, step: Step, task: Task) -> bool:
+def add(element: Element, op: Addition, step: Step, task: Task) -> bool:
     if not commit(task.lease):
         return False
     source = row_address(op.source, task.item)
@@ -100,31 +111,22 @@ def add(element: Element, op: Transfer, step: Step, task: Task) -> bool:
 
 
 @operation
-def narrow(element: Element, op: Transfer, step: Step, task: Task) -> bool:
-    """From float32 to operands."""
+def convert(element: Element, op: Conversion, step: Step, task: Task) -> bool:
+    """Between float32 and operands."""
     if not commit(task.lease):
         return False
     source = row_address(op.source, task.item)
     target = row_address(op.target, task.item)
     for at in range(0, op.width, LANES):
-        store_operand(element, target, at, load(source, at))
+        if op.to_operands:
+            store_operand(element, target, at, load(source, at))
+        else:
+            store(target, at, load_operand(element, source, at))
     return True
 
 
 @operation
-def widen(element: Element, op: Transfer, step: Step, task: Task) -> bool:
-    """From operands to float32."""
-    if not commit(task.lease):
-        return False
-    source = row_address(op.source, task.item)
-    target = row_address(op.target, task.item)
-    for at in range(0, op.width, LANES):
-        store(target, at, load_operand(element, source, at))
-    return True
-
-
-@operation
-def gather(element: Element, op: Transfer, step: Step, task: Task) -> bool:
+def gather(element: Element, op: Gathering, step: Step, task: Task) -> bool:
     """Copy the rows that `step.token_ids` names."""
     if not commit(task.lease):
         return False

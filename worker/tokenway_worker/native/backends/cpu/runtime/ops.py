@@ -43,9 +43,7 @@ class CpuOps(Packer):
     def gather(self, x: Buffer) -> Buffer:
         """The rows that the step names in place of tokens."""
         result = self._buffer(x.memory.dtype, x.width)
-        self._recording.add(
-            "gather", rowwise.gather, rowwise.Transfer(x.rows, result.rows, x.width)
-        )
+        self._recording.add("gather", rowwise.gather, rowwise.Gathering(x.rows, result.rows))
         return result
 
     def rms_norm(self, x: Buffer, weight: Tensor) -> Buffer:
@@ -58,7 +56,7 @@ class CpuOps(Packer):
     def add(self, residual: Buffer, x: Buffer, scale: float) -> Buffer:
         residual = self._as(torch.float32, residual)
         x = self._as(torch.float32, x)
-        op = rowwise.Transfer(x.rows, residual.rows, x.width, scale)
+        op = rowwise.Addition(x.rows, residual.rows, x.width, scale)
         self._recording.add("add", rowwise.add, op)
         return residual
 
@@ -172,8 +170,8 @@ class CpuOps(Packer):
         if x.memory.dtype is dtype:
             return x
         result = self._buffer(dtype, x.width)
-        kernel = rowwise.widen if dtype is torch.float32 else rowwise.narrow
-        self._recording.add("conversion", kernel, rowwise.Transfer(x.rows, result.rows, x.width))
+        op = rowwise.Conversion(x.rows, result.rows, x.width, to_operands=dtype is self._operand)
+        self._recording.add("conversion", rowwise.convert, op)
         return result
 
     def _buffer(self, dtype: torch.dtype, width: int) -> Buffer:

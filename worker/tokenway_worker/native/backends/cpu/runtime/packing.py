@@ -15,7 +15,7 @@ from tokenway_worker.native.backends.cpu.simd import compact_format, target
 from tokenway_worker.native.backends.cpu.simd.target import LANES, PANEL
 from tokenway_worker.native.weights.linear import LinearWeights
 
-_WEIGHTS_AT_ONCE = 2**18  # Encoding makes many passes, which then stay in the cache.
+_WEIGHTS_AT_ONCE = 2**18  # So few stay in the processor's cache between the passes of packing.
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class Packer:
     def _compact_panels(self, weights: Tensor) -> Tensor | None:
         def encode(packed: Tensor) -> bool:
             for place, panels in self._parts(weights):
-                pairs = panels.view(torch.uint32).numpy().transpose(0, 2, 1).copy()
-                if not compact_format.encode(pairs, packed[place].numpy()):
+                bits = panels.view(torch.uint16).numpy()
+                if not compact_format.encode(bits, packed[place].numpy()):
                     return False
             return True
 

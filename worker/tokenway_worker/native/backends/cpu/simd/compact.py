@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from tokenway_worker.native.backends.cpu.simd import compact_format, llvm
+from tokenway_worker.native.backends.cpu.simd import llvm
 from tokenway_worker.native.backends.cpu.simd.compact_format import (
     GROUP_BYTES,
     GROUP_TERMS,
@@ -16,6 +16,7 @@ from tokenway_worker.native.backends.cpu.simd.compact_format import (
     ROTATIONS,
     SCALES_BYTES,
     SPARE_BITS,
+    inlined_header_bytes,
 )
 from tokenway_worker.native.backends.cpu.simd.compiler import inlined
 from tokenway_worker.native.backends.cpu.simd.elements import read_element
@@ -32,8 +33,6 @@ from tokenway_worker.native.backends.cpu.simd.vectors import (
     store,
     write,
 )
-
-_header_bytes = inlined(compact_format.header_bytes)
 
 
 class _Exception(NamedTuple):
@@ -77,7 +76,7 @@ def accumulate(
     element: Element, tile: Tile, panel: int, depth: int, left: Rows, ahead: int, ahead_bytes: int
 ) -> Tile:
     """As `tiles.accumulate`, over a whole panel."""
-    groups = panel + _header_bytes(depth)
+    groups = panel + inlined_header_bytes(depth)
     count = depth // GROUP_TERMS
     pace = (ahead_bytes + count - 1) // count
     for group in range(count):
@@ -93,7 +92,7 @@ def accumulate(
 @inlined
 def expand(panel: int, depth: int, target: int) -> None:
     """Write the panel in 16 bits: still divided by its scales, and with the placeholders."""
-    groups = panel + _header_bytes(depth)
+    groups = panel + inlined_header_bytes(depth)
     for group in range(depth // GROUP_TERMS):
         vectors = _decode(groups + group * GROUP_BYTES)
         for n in range(4):
@@ -136,6 +135,5 @@ def _exception_count(panel: int) -> int:
 @inlined
 def _exception(panel: int, number: int) -> _Exception:
     entry = panel + SCALES_BYTES + 8 * (1 + number)
-    index = read_int32(entry, 0)
-    term = index // (2 * PANEL) * 2 + index % 2
-    return _Exception(term, index // 2 % PANEL, read(entry, 1))
+    term, column = divmod(read_int32(entry, 0), PANEL)
+    return _Exception(term, column, read(entry, 1))

@@ -12,6 +12,7 @@ fourth is spread over the exponent bits that the others do not need.
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenway_worker.native.backends.cpu.simd.compiler import entry_point, inlined
 from tokenway_worker.native.backends.cpu.simd.target import CACHE_LINE, LANES, PANEL
 
 SCALES_BYTES = 4 * PANEL
@@ -26,6 +27,7 @@ KEPT_BITS = 0x87FF87FF
 ROTATIONS = (4, 8, 12)
 """Rotated by these amounts, the spare bits of three words together cover the kept bits of one."""
 
+_COUNT_WORD = SCALES_BYTES // 4
 _MAGNITUDE = 0x7FFF
 _EXPONENT = 0x7F80
 _EXPONENT_ONE = 0x0080
@@ -41,50 +43,75 @@ def panel_bytes(depth: int) -> int:
     return header_bytes(depth) + depth // GROUP_TERMS * GROUP_BYTES
 
 
-def encode(pairs: NDArray[np.uint32], panels: NDArray[np.uint8]) -> bool:
-    """Fill zeroed panels from [panel][step][column]. False if one has too many exceptions."""
-    count = len(pairs)
-    depth = 2 * pairs.shape[1]
-    weights = pairs.view(np.uint16)
-    magnitudes = weights & _MAGNITUDE
-    largest = magnitudes.max(axis=1).reshape(count, 1, PANEL, 2).max(axis=3).repeat(2, axis=2)
-    scales = largest & _EXPONENT
-    lowest = scales.astype(np.int16) - 15 * _EXPONENT_ONE
-    # A column of zeros has the scale 0, and needs no exceptions.
-    floors = np.where(largest, lowest.clip(_EXPONENT_ONE), 0).view(np.uint16)
-    exceptions = np.flatnonzero(magnitudes < floors)
-    if not _list_exceptions(weights, exceptions, panels[:, SCALES_BYTES : header_bytes(depth)]):
-        return False
-    panels[:, :SCALES_BYTES].view(np.uint32)[:] = _as_float32(scales[:, 0, ::2])
-    codes = weights - lowest.view(np.uint16)
-    codes.flat[exceptions] = 0
-    _write_groups(codes, panels[:, header_bytes(depth) :])
-    return True
+inlined_header_bytes = inlined(header_bytes)
 
 
-def _list_exceptions(
-    weights: NDArray[np.uint16], exceptions: NDArray[np.intp], room: NDArray[np.uint8]
+def encode(weights: NDArray[np.uint16], panels: NDArray[np.uint8]) -> bool:
+    """Fill zeroed panels from [panel, column, term]. False if one has too many exceptions."""
+    codes = np.empty_like(weights[0])
+    return _encode(weights, panels.view(np.uint32), codes, codes.view(np.uint32))
+
+
+@entry_point
+def _encode(
+    weights: NDArray[np.uint16],
+    panels: NDArray[np.uint32],
+    codes: NDArray[np.uint16],
+    code_pairs: NDArray[np.uint32],
 ) -> bool:
-    lists = room.view(np.uint32).reshape(len(room), -1, 2)
-    owners, indices = np.divmod(exceptions, weights[0].size)
-    lengths = np.bincount(owners, minlength=len(lists))
-    if lengths.max() >= lists.shape[1]:
-        return False
-    ranks = 1 + np.arange(len(exceptions)) - np.searchsorted(owners, owners)
-    lists[:, 0, 0] = lengths
-    lists[owners, ranks, 0] = indices
-    lists[owners, ranks, 1] = _as_float32(weights.flat[exceptions])
+    """`codes` and `code_pairs` are the same scratch memory."""
+    header_words = inlined_header_bytes(weights.shape[2]) // 4
+    for index in range(len(weights)):
+        header = panels[index, :header_words]
+        for column in range(PANEL):
+            if not _encode_column(weights[index, column], column, header, codes[column]):
+                return False
+        _write_groups(code_pairs, panels[index, header_words:])
     return True
 
 
-def _write_groups(codes: NDArray[np.uint16], room: NDArray[np.uint8]) -> None:
-    vectors = codes.view(np.uint32).reshape(len(room), -1, 4, LANES)
-    groups = room.view(np.uint32).reshape(len(room), -1, 3, LANES)
-    fourth = vectors[:, :, 3].copy()
-    for line, amount in enumerate(ROTATIONS):
-        part = (fourth >> amount | fourth << 32 - amount) & SPARE_BITS
-        np.bitwise_or(vectors[:, :, line], part, out=groups[:, :, line])
+@inlined
+def _encode_column(
+    weights: NDArray[np.uint16], column: int, header: NDArray[np.uint32], codes: NDArray[np.uint16]
+) -> bool:
+    """Write a column's 12-bit codes, and add its scale and its exceptions to the header."""
+    largest = 0
+    smallest = _MAGNITUDE
+    for term in range(len(weights)):
+        largest = max(largest, weights[term] & _MAGNITUDE)
+        smallest = min(smallest, weights[term] & _MAGNITUDE)
+    scale = largest & _EXPONENT
+    header[column] = scale << 16
+    lowest = scale - 15 * _EXPONENT_ONE
+    for term in range(len(weights)):
+        codes[term] = weights[term] - lowest
+    floor = max(lowest, _EXPONENT_ONE)
+    # A column of zeros has the scale 0, and needs no exceptions.
+    if largest == 0 or smallest >= floor:
+        return True
+    for term in range(len(weights)):
+        if weights[term] & _MAGNITUDE < floor:
+            codes[term] = 0
+            header[_COUNT_WORD] += 1
+            entry = _COUNT_WORD + 2 * header[_COUNT_WORD]
+            if entry >= len(header):
+                return False
+            header[entry] = term * PANEL + column
+            header[entry + 1] = weights[term] << 16
+    return True
 
 
-def _as_float32(bits: NDArray[np.uint16]) -> NDArray[np.uint32]:
-    return np.left_shift(bits, 16, dtype=np.uint32)
+@inlined
+def _write_groups(pairs: NDArray[np.uint32], groups: NDArray[np.uint32]) -> None:
+    """`pairs` is [column, step]. A group holds two steps."""
+    for lane in range(LANES):
+        low = pairs[lane]
+        high = pairs[LANES + lane]
+        for group in range(len(low) // 2):
+            step = 2 * group
+            hosts = (low[step], high[step], low[step + 1])
+            fourth = high[step + 1]
+            for line in range(3):
+                amount = ROTATIONS[line]
+                part = (fourth >> amount | fourth << 32 - amount) & SPARE_BITS
+                groups[(3 * group + line) * LANES + lane] = hosts[line] | part

@@ -194,16 +194,19 @@ def softmax(
     They are not yet divided by their sum, which is returned.
     """
     visible = position + 1 - context.start
-    unit = layer.scale
+    unit = layer.scale  # What a stored score is multiplied by.
     if layer.softcap:
         unit = layer.softcap
         for at in range(0, visible, LANES):
             store(scores, at, tanh(load(scores, at) * splat(layer.scale / layer.softcap)))
+    # These lie behind its window, but in the window's first page or in an earlier row's window.
     for at in range(visible - layer.window):
         write(scores, at, -np.inf)
     whole = visible - visible % LANES
     tail = first_lanes(load(scores, whole), visible - whole, splat(-np.inf))
-    sink = splat(read(layer.sinks, head) / unit if layer.sinks else -np.inf)
+    sink = splat(-np.inf)
+    if layer.sinks:
+        sink = splat(read(layer.sinks, head) / unit)
     peaks = maximum(sink, tail)
     for at in range(0, whole, LANES):
         peaks = maximum(peaks, load(scores, at))
