@@ -36,13 +36,14 @@ def tools(count):
 # The field, the values that it takes, and those that it refuses. The prompt has one token.
 VALUES = [
     real("temperature", 0, 100),
-    real("top_p", math.ulp(0), 1),
+    real("top_p", 0, 1),
     real("min_p", 0, 1),
     real("repetition_penalty", 0.01, 100),
     real("presence_penalty", -2, 2),
     real("frequency_penalty", -2, 2),
     ("temperature", [1e-40, 1e-5], []),
     ("min_p", [1e-40], []),
+    ("top_p", [math.ulp(0)], []),
     whole("top_k", -1, INT32),
     whole("seed", -(2**63), 2**63 - 1),
     whole("priority", -INT32 - 1, INT32),

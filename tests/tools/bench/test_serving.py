@@ -46,7 +46,8 @@ def bench(result_path):
 
     async def run(*flags):
         arguments = ["bench", "serve", *flags, "--result-filename", result_path]
-        print_serving(await measure_and_save(build_parser().parse_args(map(str, arguments))))
+        args = build_parser().parse_args([str(argument) for argument in arguments])
+        print_serving(await measure_and_save(args))
         return strictly(result_path.read_text())
 
     return run
