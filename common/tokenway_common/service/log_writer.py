@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 BUFFER_BYTES = 4 * 2**20
 # Lines gather this long after a write, so that a busy service rarely has to wake the thread.
-_GATHER_SECONDS = 0.01
+_GATHER_SECONDS = 0.1
 
 
 class LogWriter:
