@@ -1,11 +1,9 @@
 """Compiling and running chat templates as transformers does, in Jinja's sandbox and on a budget."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,8 +12,7 @@ from jinja2 import nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenway.errors import ConfigError, quoted
-from tokenway_common.config.reading.files import read_text
+from tokenway.errors import ConfigError
 
 
 @dataclass(slots=True)
@@ -58,17 +55,6 @@ def render_template(
         return _joined(template.generate(variables))
     finally:
         _budget.reset(token)
-
-
-def read_template_option(value: str) -> str:
-    """The `chat_template` option is the path of a template, or the template itself."""
-    source = value
-    if os.path.exists(value):
-        source = read_text(Path(value))
-    elif "{" not in value:
-        raise ConfigError(f"chat_template: {quoted(value)} is neither a file nor a template")
-    compile_template(source)
-    return source
 
 
 class _GenerationTag(jinja2.ext.Extension):

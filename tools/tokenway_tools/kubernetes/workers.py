@@ -3,11 +3,11 @@
 import json
 
 from tokenway.errors import ConfigError
-from tokenway_common.link.chat_template import read_template_option
 from tokenway_tools.kubernetes import objects
 from tokenway_tools.kubernetes.objects import Manifest, Target, literal
 from tokenway_tools.kubernetes.workloads import Port, Workload
 from tokenway_tools.supervisor.plan import ModelPlan
+from tokenway_worker.checkpoint.text_assets import read_template_option
 
 # From Ray's names to the values of the label that NVIDIA's GPU feature discovery sets.
 _GPU_PRODUCTS = {

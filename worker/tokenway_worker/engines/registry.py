@@ -10,7 +10,6 @@ from typing import Protocol, cast
 from tokenway.errors import ConfigError
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.config.engine.sidecar import Layer, ResolvedOptions, resolve_options
-from tokenway_common.link.chat_template import read_template_option
 from tokenway_worker.engines.external.arguments import Arguments
 from tokenway_worker.engines.interface import Engine
 from tokenway_worker.engines.loading_thread import on_daemon_thread
@@ -71,7 +70,7 @@ def _load_native(model: str, options: ResolvedOptions) -> Engine:
 
 
 def _check_named_files(options: EngineOptions) -> None:
-    from tokenway_worker.checkpoint.text_assets import read_generation_config
+    from tokenway_worker.checkpoint.text_assets import read_generation_config, read_template_option
 
     if options.chat_template:
         read_template_option(options.chat_template)
