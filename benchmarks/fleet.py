@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import uvloop
+
 from benchmarks.processes import Process, Processes, wait_for
 from benchmarks.workloads import SMALL, WORKLOADS, Workload, bench
 from tokenway import AsyncClient, Client, TokenwayError
@@ -143,7 +145,8 @@ def overload(processes: Processes) -> Figures:
     refusal_seconds = []
     probes = []
     for _ in range(_OVERLOAD_ROUNDS):
-        result = asyncio.run(_open_loop(router.grpc, _OVERLOAD * peaks[-1], _OVERLOAD_SECONDS))
+        # On the event loop that `tokenway bench` uses for the peak.
+        result = uvloop.run(_open_loop(router.grpc, _OVERLOAD * peaks[-1], _OVERLOAD_SECONDS))
         peaks.append(peak())
         # The peak is taken before and after, since a machine's speed drifts.
         shares.append(result.goodput / statistics.mean(peaks[-2:]))

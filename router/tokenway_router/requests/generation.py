@@ -265,7 +265,9 @@ class Generation:
     @_fails_alone
     def offer_move(self, to: WorkerView) -> None:
         """Leave a draining worker only for one that will give the same tokens."""
-        assert self.worker and self._ticket and self._transcript
+        if self.worker is None:  # Another choice of its call has just failed.
+            return
+        assert self._ticket and self._transcript
         token_ids = self._transcript.token_ids
         if token_ids and not self.worker.description.batch_invariant:
             return
