@@ -72,7 +72,7 @@ class Engine:
             return
         plan, ready = self.in_flight
         self.in_flight = None
-        self.scheduler.commit(plan)
+        self.scheduler.commit(plan.filling)
         for sequence in (span.sequence for span in ready if not span.sequence.ended):
             sequence.pending_row = None
             sequence.tokens.append(0)

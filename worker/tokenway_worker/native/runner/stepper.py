@@ -34,7 +34,7 @@ class _Scoring:
 class _Launched:
     """A step whose results have not been read."""
 
-    plan: Plan
+    filling: list[Span]
     sampled_for: list[Request] = field(default_factory=list)
     wait: Callable[[], Sampled] | None = None
     scorings: list[_Scoring] = field(default_factory=list)
@@ -100,7 +100,7 @@ class Stepper:
         )
 
     def _sample(self, plan: Plan) -> _Launched:
-        launched = _Launched(plan)
+        launched = _Launched(plan.filling)
         rows: list[int] = []
         last_row = -1
         for span in plan.spans:
@@ -142,13 +142,14 @@ class Stepper:
             return
         self._in_flight = None
         sampled = launched.wait() if launched.wait else None
-        self.scheduler.commit(launched.plan)
+        self.scheduler.commit(launched.filling)
         for scoring in launched.scorings:
             self._commit_scores(scoring, updates)
         if sampled is not None:
             self._commit_tokens(launched.sampled_for, sampled, updates)
 
     def _commit_tokens(self, requests: list[Request], sampled: Sampled, updates: Updates) -> None:
+        tokens = updates.tokens
         for row, token_id in enumerate(sampled.tokens.tolist()):
             request = requests[row]
             request.pending_row = None
@@ -160,11 +161,11 @@ class Stepper:
             if request.max_tokens == 0:
                 self._end(request, pb.FINISH_REASON_LENGTH, updates)
                 continue
-            logprobs = None
             if request.logprobs >= 0:
-                logprobs = _logprobs(sampled, row, request.logprobs)
-            position = len(request.tokens) - request.prompt_length
-            updates.tokens.add(request.id, token_id, position, logprobs)
+                tokens.logprobs[len(tokens)] = _logprobs(sampled, row, request.logprobs)
+            tokens.request_ids.append(request.id)
+            tokens.token_ids.append(token_id)
+            tokens.positions.append(len(request.tokens) - request.prompt_length)
             try:
                 outcome: Outcome | None = request.append(token_id)
             except TokenwayError as error:

@@ -1,5 +1,6 @@
 """One request, as the sampler sees it, and the sampler's input for a set of them."""
 
+import functools
 from array import array
 from collections.abc import Sequence as SequenceOf
 
@@ -55,7 +56,7 @@ class Request(Sequence):
         )
         self.max_tokens = job.max_tokens
         self.min_length = self.prompt_length + job.min_tokens
-        self.stop_ids = frozenset(job.stop_token_ids)
+        self.stop_ids = _shared_set(tuple(job.stop_token_ids))
         self.logprobs = job.logprobs if job.HasField("logprobs") else -1
         self.prompt_logprobs = job.prompt_logprobs
         self.grammar = grammar
@@ -141,6 +142,12 @@ def scoring_batch(token_ids: SequenceOf[int], alternatives: int, vocab_size: int
     no_floats = np.empty(0, np.float32)
     no_masks = np.empty((0, _mask_words(vocab_size)), np.int32)
     return SampleBatch(rows, np.empty(0, np.int32), no_floats, no_floats, no_masks)
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_set(token_ids: tuple[int, ...]) -> frozenset[int]:
+    """Most requests stop at the same tokens, and one set stays in the processor's cache."""
+    return frozenset(token_ids)
 
 
 def _row(sampling: pb.Sampling, logprobs: int) -> bytes:

@@ -74,8 +74,9 @@ class BlockTables:
                 hashes = self._hashes(sequence)
                 for index in range(before, filled_blocks):
                     self._pool.store(blocks[index], (table, hashes[index]))
-            left = slice(self._first_held(table, before), self._first_held(table, filled_blocks))
-            self._pool.release(blocks[left])
+            if self._limits.windows[table] is not None:
+                first = self._first_held(table, before)
+                self._pool.release(blocks[first : self._first_held(table, filled_blocks)])
 
     def detach(self, sequence: Sequence) -> None:
         # From the tail, so that a chain is evicted from there and its head stays useful.

@@ -69,17 +69,18 @@ class Scheduler:
             if end > sequence.capacity and not self._grow(sequence, end, plan):
                 break
             sequence.computed = end
-            plan.spans.append(Span(sequence, start, end))
+            span = Span(sequence, start, end)
+            plan.spans.append(span)
             if end % block_size < end - start:
-                plan.filling.append(plan.spans[-1])
+                plan.filling.append(span)
             budget -= end - start
         if not plan.preemptions and self._may_admit(budget):
             self._admit(plan, budget)
         return plan
 
-    def commit(self, plan: Plan) -> None:
-        """Note that the step of `plan` is complete."""
-        for span in plan.filling:
+    def commit(self, filling: list[Span]) -> None:
+        """Note that a step is complete, given its plan's `filling`."""
+        for span in filling:
             # A sequence that has ended or was preempted meanwhile has no tables.
             if span.sequence.block_tables:
                 self._tables.commit(span.sequence, span.end // self.limits.block_size)
