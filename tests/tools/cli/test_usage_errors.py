@@ -30,6 +30,16 @@ def test_a_usage_error_never_echoes_a_key(capsys, command, cause):
     assert cause in errors
 
 
+@pytest.mark.parametrize("env", ["[HF_TOKEN=%s]", "{HF_TOKEN=%s}", "{HF_TOKEN: [%s]}"])
+def test_a_token_in_a_mistyped_env_is_not_echoed(tmp_path, capsys, env):
+    path = tmp_path / "models.yaml"
+    path.write_text(f"models:\n  - model: a/b\n    env: {env % KEY}\n")
+    status, _, errors = in_process(capsys, "check", path)
+    assert status == 2
+    assert KEY not in errors
+    assert "models[0].env: must map" in errors
+
+
 def test_a_token_in_a_sidecar_is_not_echoed(tmp_path, capsys):
     path = tmp_path / "args.json"
     path.write_text(f'{{"hf_token": "{KEY}"}}')

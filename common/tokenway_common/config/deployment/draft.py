@@ -73,6 +73,9 @@ class Draft:
         return LoadedModel(config, self.layer, self.node, self.sources)
 
     def _explain(self, detail: ErrorDetails) -> str:
+        if detail["loc"][:1] == ("env",):  # It holds tokens, and a slip can put one in a name.
+            place = self.sources[("env",)].place
+            return f"{place}: must map the names of variables to strings, as in {{NAME: value}}"
         node = _node_at({(): self.node} | self.sources, detail["loc"]) or self.node
         return f"{node.place}: {explain(ModelConfig, detail)}"
 
