@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import signal
 from dataclasses import dataclass, field
 
@@ -315,6 +316,14 @@ async def test_closing_aborts_what_runs_and_shuts_the_engine_down(load, name):
 async def test_an_engine_that_refuses_its_arguments_is_a_configuration_error(load, name):
     with pytest.raises(ConfigError, match="refuses its arguments"):
         await load(name, max_model_len=core.CONTEXT + 1)
+
+
+@both
+async def test_a_folder_with_an_adapter_is_refused(stand_ins, text_files, tmp_path, name):
+    folder = shutil.copytree(text_files, tmp_path / "tuned")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ConfigError, match=r"adapter_config\.json"):
+        await loader_for(str(folder), check_engine_options(name, []))()
 
 
 async def test_vllm_uses_llguidance_unless_the_sidecar_names_a_backend(adapter):

@@ -48,6 +48,7 @@ class PerRequestEngine(abc.ABC):
         for name, reason in arguments.inactive.items():
             log.warning("option has no effect", option=name, reason=reason)
         folder = files.locate(model, files.TEXT_FILES, options.revision, options.download_dir)
+        files.refuse_adapter(folder)
         config = files.read_optional_json(folder / "config.json") | options.hf_overrides
         self.assets = load_text_assets(folder, config, options)
         self.arguments = arguments.for_engine
