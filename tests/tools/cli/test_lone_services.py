@@ -59,6 +59,10 @@ def test_a_router_reloads_whole_or_not_at_all_and_a_worker_survives_sighup(
     with pytest.raises(TokenwayError, match="UNAUTHENTICATED"):
         answer(OLD_KEY)
 
+    assert "workers are unchanged" not in router.output()
+    config.write_text("model: other-weights\nname: a")
+    assert "a: its workers are unchanged" in in_process(capsys, "reload", *reach, NEW_KEY)[1]
+
     status, _, errors = in_process(capsys, "drain", "127.0.0.1:1", *reach, NEW_KEY)
     assert status == 1
     assert "NOT_FOUND" in errors

@@ -64,7 +64,7 @@ class RouterFromFiles:
             self._files = new
             router.reconfigure(await self.complete(router.settings))
         changed = changes.changed_keys(old.tenants, new.tenants)
-        changed += changes.changed_models(old.models, new.models)
+        changed += changes.changed_for_a_lone_router(old.models, new.models)
         log.info("reloaded", changes=changed)
         return changed
 

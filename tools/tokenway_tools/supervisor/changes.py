@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tokenway.errors import ConfigError
 from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
 from tokenway_router.access.tenants import Tenants
+from tokenway_tools.supervisor.plan import ROUTER_FIELDS
 
 
 def changed_keys(old: Tenants | None, new: Tenants | None) -> list[str]:
@@ -24,6 +25,20 @@ def changed_models(old: Sequence[ModelConfig], new: Sequence[ModelConfig]) -> li
         differing = [key for key in keys if settings.get(key) != before[name].get(key)]
         if differing:
             changes.append(f"{name}: changed {', '.join(differing)}")
+    return changes
+
+
+def changed_for_a_lone_router(old: Sequence[ModelConfig], new: Sequence[ModelConfig]) -> list[str]:
+    """Like `changed_models`, but says so if a change needs workers, which it does not start."""
+    changes = changed_models(old, new)
+    before = {config.served_name: config.model_dump(exclude=ROUTER_FIELDS) for config in old}
+    for config in new:
+        for_workers = config.model_dump(exclude=ROUTER_FIELDS)
+        if before.get(config.served_name, for_workers) != for_workers:
+            changes.append(
+                f"{config.served_name}: its workers are unchanged, since this router does not "
+                "start them; replace them yourself"
+            )
     return changes
 
 

@@ -10,7 +10,7 @@ from tokenway_common.config.engine.sidecar import Layer, ResolvedOptions
 from tokenway_common.config.loading import FORMAT_VERSION
 from tokenway_router.access.tenants import Tenants
 
-_ROUTER_FIELDS = {
+ROUTER_FIELDS = {
     "prompt_format",
     "stop",
     "sampling",
@@ -90,7 +90,7 @@ def router_config(plans: Sequence[ModelPlan]) -> str:
     """A deployment file with only what a router needs, and so none of the workers' secrets."""
     models = [
         {"model": plan.name, "name": plan.name}
-        | plan.config.model_dump(include=_ROUTER_FIELDS, exclude_defaults=True)
+        | plan.config.model_dump(include=ROUTER_FIELDS, exclude_defaults=True)
         for plan in plans
     ]
     return json.dumps({"version": FORMAT_VERSION, "models": models}, indent=2)
