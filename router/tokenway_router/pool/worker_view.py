@@ -228,15 +228,18 @@ class WorkerView:
 
     def _deliver_tokens(self, tokens: link.Tokens) -> None:
         listeners = self.listeners
-        prefills = self._prefills
-        logprobs = dict(tokens.logprobs)
         # A slice copies a packed column in one call, which is faster than iterating over it.
-        rows = zip(tokens.ids[:], tokens.token_ids[:], tokens.positions[:], strict=True)
-        for index, (attempt, token_id, position) in enumerate(rows):
-            if attempt in prefills:
+        attempts = tokens.ids[:]
+        logprobs: list[pb.TokenLogprobs | None] = [None] * len(attempts)
+        for index, entry in tokens.logprobs.items():
+            logprobs[index] = entry
+        if self._prefills:
+            for attempt in self._prefills.keys() & attempts:
                 self._end_prefill(attempt)
+        rows = zip(attempts, tokens.token_ids[:], tokens.positions[:], logprobs, strict=True)
+        for attempt, token_id, position, scores in rows:
             if listener := listeners.get(attempt):
-                listener.on_token(token_id, position, logprobs.get(index))
+                listener.on_token(token_id, position, scores)
 
     def _forget(self, attempt: int) -> Listener | None:
         self._unacknowledged.pop(attempt, None)

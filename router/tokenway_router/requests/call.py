@@ -18,6 +18,7 @@ from tokenway_router.settings import RouterSettings
 
 CANCELLED = TokenwayError(StatusCode.CANCELLED, "cancelled by the client")
 _NO_TRACE = TraceContext()
+_ENDED = State.ENDED  # Looked up once, since it is compared for every delta.
 
 
 def new_request_id() -> str:
@@ -103,7 +104,7 @@ class Call:
             if generation.take(events):
                 self._has_backlog = True
                 self._ready |= dict.fromkeys([*ready, generation])
-            elif generation.state is State.ENDED:
+            elif generation.state is _ENDED:
                 self.generations.pop(generation.request_id, None)
                 self._ready.pop(generation, None)
         return batch
