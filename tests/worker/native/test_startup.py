@@ -12,6 +12,7 @@ from tests.support.programs import run
 from tests.support.stepping import random_ids, small_spec
 from tokenway.errors import ConfigError, ServiceError
 from tokenway_common.config.engine.options import EngineOptions
+from tokenway_common.config.engine.sidecar import ResolvedOptions
 from tokenway_common.service import machine
 from tokenway_worker.native.backends.reference.ops import ReferenceOps
 from tokenway_worker.native.backends.reference.runner import ReferenceRunner
@@ -19,7 +20,9 @@ from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.spec import Routing
 from tokenway_worker.native.startup import devices
 from tokenway_worker.native.startup.inspection import inspect_model
+from tokenway_worker.native.startup.loader import load_engine
 from tokenway_worker.native.startup.self_check import check_kernels, check_sampler
+from tokenway_worker.native.weights.sources import SafetensorsWeights
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -175,3 +178,21 @@ def test_falling_back_to_the_cpu_beside_a_gpu_is_never_silent(monkeypatch, capsy
     for device, is_logged in (("cpu", False), ("auto", True)):
         assert devices.choose_device(EngineOptions(device=device)) == "cpu"
         assert ("cannot use the GPU" in "".join(capsys.readouterr())) == is_logged
+
+
+def test_a_checkpoint_that_is_replaced_while_it_loads_is_refused(tiny, tmp_path, monkeypatch):
+    newer = checkpoints.copy(tiny, tmp_path / "newer")
+    current = tmp_path / "current"
+    current.symlink_to(tiny)
+    take = SafetensorsWeights.take
+
+    def replace_and_take(weights, name, *shape):
+        if name == "model.norm.weight":
+            (tmp_path / "next").symlink_to(newer)
+            (tmp_path / "next").replace(current)
+        return take(weights, name, *shape)
+
+    monkeypatch.setattr(SafetensorsWeights, "take", replace_and_take)
+    options = EngineOptions(kernels="reference", kv_cache_memory_bytes=2**20, num_threads=1)
+    with pytest.raises(ServiceError, match="changed while it was loading"):
+        load_engine(str(current), ResolvedOptions(options, {}))

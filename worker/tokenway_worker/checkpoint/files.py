@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenway.errors import ConfigError, printable
+from tokenway.errors import ConfigError, ServiceError, printable
 from tokenway_common.config.reading.files import as_object, read_json
 from tokenway_worker.checkpoint import hub
 from tokenway_worker.checkpoint.file_digest import file_digest
@@ -101,6 +102,26 @@ def _weight_files(folder: Path) -> list[Path]:
         for suffix in ("safetensors", "bin", "gguf"):
             files += folder.glob(f"*.{suffix}")
     return sorted(files)
+
+
+def file_versions(folder: Path) -> dict[Path, str]:
+    """For the config and each file of weights, a text that changes when the file does."""
+    versions = {}
+    for file in (folder / "config.json", *folder.glob("*.safetensors")):
+        with contextlib.suppress(OSError):
+            status = file.stat()
+            versions[file] = f"{file.resolve()} {status.st_size} {status.st_mtime_ns}"
+    return versions
+
+
+def require_unchanged(folder: Path, versions: dict[Path, str]) -> None:
+    """Tensors are read one by one, so a change meanwhile would mix two checkpoints."""
+    current = file_versions(folder)
+    for file, version in versions.items():
+        if current.get(file) != version:
+            raise ServiceError(
+                f"{printable(file)} changed while it was loading; start again once it is complete"
+            )
 
 
 def digest_of(*parts: object) -> str:

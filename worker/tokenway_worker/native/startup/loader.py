@@ -42,6 +42,7 @@ def load_engine(model: str, resolved: ResolvedOptions) -> NativeEngine:
     device = choose_device(options)
     _warn_of_inactive_options(model, resolved, device)
     folder = files.locate(model, files.TEXT_FILES, options.revision, options.download_dir)
+    versions = files.file_versions(folder)
     config = files.read_model_config(folder, options.hf_overrides)
     # Whatever can be refused is refused before the large download.
     plan = plan_serving(config, options, device)
@@ -58,6 +59,7 @@ def load_engine(model: str, resolved: ResolvedOptions) -> NativeEngine:
         grammars = beside.submit(_grammar_compiler, assets, vocab_size)
         digest = beside.submit(files.weights_digest, folder, config, is_dummy)
         stepper = _load_stepper(folder, plan, backend)
+    files.require_unchanged(folder, versions)
     description = describe(stepper, plan, digest.result())
     description.model_names.extend(map(printable, options.served_model_name or [model]))
     if grammars.result():
