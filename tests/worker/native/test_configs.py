@@ -149,3 +149,12 @@ def test_gemma_3_opens_with_either_prefix_for_its_text_half(tmp_path):
         for folder in (published, resaved)
     )
     assert torch.equal(first, second)
+
+
+def test_an_original_length_beside_the_rope_settings_wins(tmp_path):
+    built = families.build(tmp_path / "built", "qwen3")
+    changes = {"original_max_position_embeddings": 64}
+    folder = checkpoints.copy(built, tmp_path / "changed", config=changes)
+    tokens = random_ids(40)
+    actual = last_logits(load_backend(folder, "reference"), tokens, 40)
+    torch.testing.assert_close(actual, transformers_logits(folder, tokens), atol=1e-4, rtol=0)

@@ -36,6 +36,8 @@ def rope_settings(config: Config, layer_type: str | None = None) -> Config:
         if section.has("type"):  # Older checkpoints call it that.
             values["rope_type"] = section.get("type")
         values.update(section.values)
+    if layer_type is None and config.has(_ORIGINAL_LENGTH):  # It wins in transformers too.
+        values[_ORIGINAL_LENGTH] = config.get(_ORIGINAL_LENGTH)
     return Config(values)
 
 
