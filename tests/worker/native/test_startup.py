@@ -56,6 +56,12 @@ def test_a_report_comes_from_the_config_alone(large):
         inspect_model(str(large), EngineOptions(max_model_len=8193), "cpu")
 
 
+def test_a_report_says_how_long_a_request_the_pool_serves(large):
+    small_pool = EngineOptions(kv_cache_memory_bytes=2**28)
+    assert inspect_model(str(large), small_pool, "cpu").longest_request == 2048
+    assert inspect_model(str(large), EngineOptions(), "cuda").longest_request == 8192
+
+
 def test_a_report_needs_no_torch():
     module = inspect_model.__module__
     program = f"import sys, {module}; print({{'torch', 'numba'}} & sys.modules.keys())"

@@ -120,6 +120,11 @@ def _print_report(report: "ModelReport", device: str) -> None:
         sizes["Available on this machine"] = machine.available_memory()
     heading = "Main memory" if device == "cpu" else "GPU memory"
     print_table((heading, "GiB"), [(name, f"{size / 2**30:.2f}") for name, size in sizes.items()])
+    if report.longest_request < report.max_model_len:
+        print(
+            f"This KV pool serves requests of up to {report.longest_request:,} tokens. "
+            "For longer ones, raise kv_cache_memory_bytes.\n"
+        )
 
 
 def _native_rows(resolved: ResolvedOptions, device: str) -> list[Row]:

@@ -17,6 +17,8 @@ class ModelReport:
     parameters: int
     dtype: str
     max_model_len: int
+    longest_request: int
+    """In tokens. It is below `max_model_len` if the KV pool cannot hold that."""
     weight_bytes: int
     kv_bytes_per_request: int
     """Of one request of `max_model_len`. With windows it is not in proportion to the length."""
@@ -31,11 +33,13 @@ def inspect_model(model: str, options: EngineOptions, device: str) -> ModelRepor
     folder = locate(model, CONFIG_FILES, options.revision, options.download_dir)
     plan = plan_serving(read_model_config(folder, options.hf_overrides), options, device)
     pool_bytes = plan.pool_bytes or plan.request_bytes
+    blocks = pool_bytes // plan.block_bytes
     return ModelReport(
         family=plan.family,
         parameters=parameter_count(plan.spec),
         dtype=plan.dtype,
         max_model_len=plan.max_length,
+        longest_request=plan.limits.longest_sequence(blocks, plan.max_length),
         weight_bytes=plan.weight_bytes,
         kv_bytes_per_request=plan.request_bytes,
         kv_pool_bytes=pool_bytes,
