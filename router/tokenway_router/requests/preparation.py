@@ -29,8 +29,7 @@ _BYTES_PER_RESUMED_TOKEN = 8
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """A request with nothing left to default. The choices of one call may share all but `job`
-    and `state`."""
+    """A request with nothing left to default. Its choices differ only in `job` and `state`."""
 
     model: ModelVersion
     job: link.Job
@@ -235,7 +234,7 @@ def _new_state(
     sampling.seed = secrets.randbits(53)
     sampling.MergeFrom(request.sampling)
     sampling.ClearField("logit_bias")
-    if sampling.top_p == 0 and sampling.top_k >= -1:  # Engines say "only the likeliest" so.
+    if sampling.top_p == 0 and sampling.top_k >= -1:  # Engines refuse a top_p of 0.
         sampling.top_p = 1
         sampling.top_k = 1
     return link.ResumeState(

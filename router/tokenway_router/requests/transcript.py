@@ -18,6 +18,7 @@ Events = RepeatedCompositeFieldContainer[pb.GenerateResponse]
 _TOKENS_PER_DELTA = 256
 _LOGPROBS_PER_TAKE = 2000
 _CONTEXT_TOKENS = 16
+_JOINED_KINDS = (Kind.REASONING, Kind.ARGUMENTS)
 
 
 class Transcript:
@@ -53,10 +54,11 @@ class Transcript:
         self._scored_prompt = 1
         self._sealed: deque[pb.Delta] = deque()
         self._taken = 0
+        self._parts: list[Part] = []
         self._text = ""
-        """The text that has not been taken, as far as it comes after all of `_extras`."""
+        """The text after `_parts`. For a plain answer it is all that there is."""
         self._extras: pb.Delta | None = None
-        """All but ids and trailing text, which is nothing for most deltas."""
+        """Logprobs and a new resume state, which most deltas do not have."""
 
     def add(self, token_id: int, logprobs: pb.TokenLogprobs | None = None) -> None:
         self.token_ids.append(token_id)
@@ -121,7 +123,7 @@ class Transcript:
             into.add(request_id=request_id, delta=delta)
             if delta.prompt_logprobs:
                 return bool(self._sealed) or self._has_news()
-        if self._has_news():
+        if self._taken < len(self.token_ids) or self._has_news():  # The first is the usual case.
             # Writing in place is much cheaper than building a message and copying it.
             self._seal(into.add(request_id=request_id).delta)
         return False
@@ -134,7 +136,8 @@ class Transcript:
         return had_news
 
     def _has_news(self) -> bool:
-        return self._taken < len(self.token_ids) or self._text != "" or self._extras is not None
+        has_ids = self._taken < len(self.token_ids)
+        return has_ids or bool(self._text or self._parts) or self._extras is not None
 
     def _add_text(self, text: str, reason: pb.FinishReason | None) -> None:
         if reason:
@@ -154,14 +157,16 @@ class Transcript:
 
     def _parse(self, parser: AnswerParser, text: str) -> None:
         plan = self._prepared.shape.plan
-        for part in parser.feed(text, is_last=bool(self.finish_reason)):
+        for part in parser.feed(text, bool(self.finish_reason)):
             if part.kind is Kind.TEXT:
                 self._text += part.text
                 continue
             self._add_part(part)
-            if part.kind is Kind.CALL_END and plan.single_call:
-                self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
-                break
+            if part.kind is Kind.CALL_END:
+                self._has_whole_call = True
+                if plan.single_call:
+                    self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
+                    break
         self.reasoning_tokens = parser.reasoning_tokens
         if self._has_whole_call and self.finish_reason == pb.FINISH_REASON_STOP:
             self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
@@ -171,24 +176,34 @@ class Transcript:
             self._marker_characters = {}
 
     def _add_part(self, part: Part) -> None:
-        delta = self._extra()
-        if part.kind is Kind.CALL_END:
-            call = self._calls[-1]
-            delta.tool_calls.add(id=call.id, name=call.name, arguments_json=part.text)
-            self._has_whole_call = True
-            return
         if self._text:
-            delta.text += self._text
-            delta.parts.add(text=self._text)
+            self._parts.append(Part(Kind.TEXT, self._text))
             self._text = ""
-        if part.kind is Kind.CALL:
-            self._calls.append(pb.ToolCall(id=self._next_call_id(), name=part.text))
-            delta.parts.add(tool_call=self._calls[-1])
-        elif part.kind is Kind.REASONING:
-            delta.reasoning += part.text
-            _last_part(delta, "reasoning").reasoning += part.text
+        if self._parts and self._parts[-1].kind is part.kind and part.kind in _JOINED_KINDS:
+            self._parts[-1].text += part.text
         else:
-            _last_part(delta, "arguments").arguments += part.text
+            self._parts.append(part)
+
+    def _write_parts(self, delta: pb.Delta) -> None:
+        if self._text:
+            self._parts.append(Part(Kind.TEXT, self._text))
+        for part in self._parts:
+            match part.kind:
+                case Kind.REASONING:
+                    delta.reasoning += part.text
+                    delta.parts.add().reasoning = part.text
+                case Kind.ARGUMENTS:
+                    delta.parts.add().arguments = part.text
+                case Kind.TEXT:
+                    delta.text += part.text
+                    delta.parts.add().text = part.text
+                case Kind.CALL:
+                    self._calls.append(pb.ToolCall(id=self._next_call_id(), name=part.text))
+                    delta.parts.add(tool_call=self._calls[-1])
+                case Kind.CALL_END:
+                    call = self._calls[-1]
+                    delta.tool_calls.add(id=call.id, name=call.name, arguments_json=part.text)
+        self._parts = []
 
     def _next_call_id(self) -> str:
         """The id is derived, not random, so that a resumed answer gives the same one."""
@@ -205,14 +220,13 @@ class Transcript:
 
     def _seal(self, delta: pb.Delta) -> pb.Delta:
         """Move all that has not been taken into `delta`."""
-        if self._extras is None:
-            delta.text = self._text
+        if self._parts:
+            self._write_parts(delta)
         else:
+            delta.text = self._text
+        if self._extras is not None:
             delta.MergeFrom(self._extras)
             self._extras = None
-            delta.text += self._text
-            if self._text and delta.parts:
-                delta.parts.add(text=self._text)
         delta.token_ids.extend(self.token_ids[self._taken :])
         self._taken = len(self.token_ids)
         self._text = ""
@@ -222,10 +236,3 @@ class Transcript:
         for entry in (logprobs.chosen, *logprobs.top):
             entry.token = self._vocabulary.token_bytes(entry.token_id)
         return logprobs
-
-
-def _last_part(delta: pb.Delta, kind: str) -> pb.Part:
-    """The part that more of this kind is added to."""
-    if delta.parts and delta.parts[-1].WhichOneof("kind") == kind:
-        return delta.parts[-1]
-    return delta.parts.add()

@@ -1,3 +1,5 @@
+"""Constraints and forced calls through the whole service, on real models."""
+
 import asyncio
 import json
 import re
@@ -9,18 +11,10 @@ import pydantic
 import pytest
 
 from tests.support import checkpoints, engines
+from tests.support.answers import record
+from tests.support.formats import FORMATS
 from tokenway import AsyncClient, TokenwayError
 from tokenway_worker.native.sampling.grammar import GrammarCompiler
-
-
-def record(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-
 
 WORD = {"type": "string", "maxLength": 12}
 SCHEMAS = [
@@ -110,10 +104,8 @@ def test_response_formats(official):
 )
 def test_other_constraints(official, constraint, pattern):
     (choice,) = official.chat.completions.create(**CHAT, extra_body=constraint).choices
-    assert (bool(re.fullmatch(pattern, choice.message.content)), choice.finish_reason) == (
-        True,
-        "stop",
-    )
+    assert re.fullmatch(pattern, choice.message.content)
+    assert choice.finish_reason == "stop"
 
 
 @pytest.mark.parametrize(
@@ -166,10 +158,16 @@ async def test_a_bad_constraint_is_the_callers_error(fleet, tiny):
 
 async def test_compiling_stalls_no_other_stream(fleet, tiny, monkeypatch):
     client = await fleet.serving(engines.native(tiny))
-    began, may_end, compile_now = threading.Event(), threading.Event(), GrammarCompiler.compile
-    monkeypatch.setattr(
-        GrammarCompiler, "compile", lambda *a: (began.set(), may_end.wait(30), compile_now(*a))[2]
-    )
+    began = threading.Event()
+    may_end = threading.Event()
+    compile_now = GrammarCompiler.compile
+
+    def compile_when_let_go(compiler, job):
+        began.set()
+        may_end.wait(30)
+        return compile_now(compiler, job)
+
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_when_let_go)
     constrained = asyncio.create_task(client.generate("a", regex="abc"))
     await asyncio.to_thread(began.wait)
     assert (await client.generate("a", max_tokens=5)).finish_reason
@@ -182,9 +180,55 @@ async def test_a_grammar_survives_preemption(fleet, tiny):
     client = await fleet.serving(engines.native(tiny, num_gpu_blocks_override=12))
     asked = [{"input": [5 + n] * 9, "regex": "([a-f][0-9]){60}", "seed": n} for n in range(6)]
     alone = [(await client.generate(**each)).text for each in asked]
-    assert [
-        a.text for a in await asyncio.gather(*(client.generate(**each) for each in asked))
-    ] == alone
+    together = await asyncio.gather(*(client.generate(**each) for each in asked))
+    assert [answer.text for answer in together] == alone
     assert client.workers[0].dispatcher.metrics.registry.get_sample_value(
         "tokenway_worker_preemptions_total"
     )
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["hermes", *(pytest.param(name, marks=pytest.mark.slow) for name in list(FORMATS)[1:])],
+)
+async def test_a_random_model_makes_valid_calls_and_failover_changes_nothing(
+    fleet, tiny, tmp_path, name
+):
+    family = FORMATS[name]
+    folder = checkpoints.copy(
+        tiny, tmp_path / name, tokenizer_config={"chat_template": family.template}
+    )
+    family.tokenizer.save(str(folder / "tokenizer.json"))
+    tripwire = engines.Tripwire()
+
+    async def worker_that_closes_its_stream():
+        engine = tripwire.around(engines.native(folder), lambda: worker.dispatcher.disconnect_all())
+        worker = await fleet.worker(engine)
+        return worker
+
+    workers = [await worker_that_closes_its_stream() for _ in range(2)]
+    client = fleet.client(await fleet.router(*workers))
+    schema = record(city=WORD | {"minLength": 8}, days={"enum": [1, 2]})
+    # A random model would think for ever, so it leans to ending its reasoning.
+    closers = filter(None, map(family.tokenizer.token_to_id, ("</think>", "[/THINK]", "<|end|>")))
+    options = {
+        "tools": [{"name": "weather", "parameters": schema}],
+        "tool_choice": "weather",
+        "logit_bias": dict.fromkeys(closers, 20),
+        "seed": 2,
+        "max_tokens": 200,
+    }
+    if name == "olmo3":  # Its think tags are plain text, which no bias can spell.
+        options["reasoning_effort"] = "none"
+    whole = await client.generate(CHAT["messages"], **options)
+    assert whole.finish_reason == "tool_calls"
+    assert whole.text == ""
+    (call,) = whole.tool_calls
+    jsonschema.validate(json.loads(call.arguments_json), schema)
+
+    tripwire.at = len(whole.token_ids) - 15
+    moved = await client.generate(CHAT["messages"], **options)
+    assert moved.migration_count == 1
+    assert moved.token_ids == whole.token_ids
+    assert moved.parts == whole.parts
+    assert moved.tool_calls == whole.tool_calls

@@ -48,7 +48,12 @@ def variant(name, tags_are_tokens):
     return FORMATS[name] if tags_are_tokens else dataclasses.replace(FORMATS[name], tags="")
 
 
-@pytest.fixture(params=[(name, tokens) for name in FORMATS for tokens in (True, False)], ids=str)
+@pytest.fixture(
+    params=[
+        *(pytest.param((name, True), id=name) for name in FORMATS),
+        *(pytest.param((n, False), id=f"{n} in text", marks=pytest.mark.slow) for n in FORMATS),
+    ]
+)
 def family(request):
     return variant(*request.param)
 
