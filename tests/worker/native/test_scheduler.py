@@ -204,3 +204,14 @@ def test_the_longest_sequence_is_the_longest_that_the_pool_serves():
     assert limits.longest_sequence(60, 1000) == (60 - 2 * 7) * BLOCK
     assert limits.longest_sequence(60, 100) == 100
     assert limits.longest_sequence(2, 100) == 0
+
+
+def test_a_waiting_prompt_is_looked_up_once_a_window_and_not_once_a_block(monkeypatch):
+    """The head of the queue is looked up in every step, for as long as it waits for room."""
+    pool = BlockPool(1)
+    scheduler = Scheduler(pool, SchedulerLimits(8, 64, 16, windows=(1024,)))
+    scheduler.add(Sequence(1, array("i", range(8192)), 8200))
+    lookups = []
+    monkeypatch.setattr(pool, "find", lookups.append)
+    assert not scheduler.plan().spans
+    assert len(lookups) == 8

@@ -27,7 +27,7 @@ class BlockTables:
         for table, window in enumerate(self._limits.windows):
             if window is None:
                 count = next(self._missing(table, hashes, range(count)), count)
-        # A window needs only the blocks just before the end. One that is missing moves the end.
+        # A window needs only the blocks just before the end. The first that is missing ends it.
         while (missing := self._missing_in_a_window(hashes, count)) is not None:
             count = missing
         return count
@@ -116,8 +116,8 @@ class BlockTables:
     def _missing_in_a_window(self, hashes: list[bytes], count: int) -> int | None:
         for table, window in enumerate(self._limits.windows):
             if window is not None:
-                backwards = range(self._first_held(table, count), count)[::-1]
-                missing = next(self._missing(table, hashes, backwards), None)
+                seen = range(self._first_held(table, count), count)
+                missing = next(self._missing(table, hashes, seen), None)
                 if missing is not None:
                     return missing
         return None
