@@ -116,10 +116,13 @@ def _print_report(report: "ModelReport", device: str) -> None:
         "KV pool" if device == "cpu" else "KV pool, at least": report.kv_pool_bytes,
         "One worker in all, estimated": report.memory_bytes,
     }
+    available = machine.available_memory()
     if device == "cpu":
-        sizes["Available on this machine"] = machine.available_memory()
+        sizes["Available on this machine"] = available
     heading = "Main memory" if device == "cpu" else "GPU memory"
     print_table((heading, "GiB"), [(name, f"{size / 2**30:.2f}") for name, size in sizes.items()])
+    if device == "cpu" and report.memory_bytes > available:
+        print("A worker needs more memory than this machine has available.\n")
     if report.longest_request < report.max_model_len:
         print(
             f"This KV pool serves requests of up to {report.longest_request:,} tokens. "
