@@ -84,11 +84,12 @@ class Placer:
         """The workers that can run the request, with room or without."""
         name = ticket.version.name
         able = [each for each in self._pool.serving(name) if can_run(ticket.needs, each.kind)]
-        if ticket.is_bound and not able:
-            able = [each for each in self._pool.draining(name) if can_run(ticket.needs, each.kind)]
-        if not ticket.arithmetic:
+        if exact := _with_arithmetic(able, ticket.arithmetic):
+            return exact
+        if not ticket.is_bound:
             return able
-        return [worker for worker in able if worker.kind.arithmetic == ticket.arithmetic] or able
+        draining = [each for each in self._pool.draining(name) if can_run(ticket.needs, each.kind)]
+        return _with_arithmetic(draining, ticket.arithmetic) or able or draining
 
     def can_move(self, ticket: Ticket, to: WorkerView) -> bool:
         return can_run(ticket.needs, to.kind) and to.can_queue(ticket.needs.prefill_tokens)
@@ -217,6 +218,10 @@ class Placer:
         ticket.waiting_since = ticket.waiting_since or now
         self.queue.add(ticket.wake, ticket.version.name, FOR_A_WORKER, until)
         return True
+
+
+def _with_arithmetic(workers: list[WorkerView], arithmetic: str) -> list[WorkerView]:
+    return [worker for worker in workers if worker.kind.arithmetic == arithmetic]
 
 
 def _would_refuse(worker: WorkerView, tenant: str) -> bool:

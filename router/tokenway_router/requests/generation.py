@@ -100,6 +100,8 @@ class Generation:
         self._notify = notify
         self._transcript: Transcript | None = None
         self._ticket: Ticket | None = None
+        self._earlier_crashes: Crashes | None = None
+        """Those on a version that it has left."""
         self._attempt = 0
         self._started: pb.GenerateResponse | None = None
         self._final: pb.GenerateResponse | None = None
@@ -116,6 +118,7 @@ class Generation:
             self._announce_start()
             self._finish(transcript.finish_reason)
             return
+        ticket.crashes = self._earlier_crashes
         self._ticket = ticket
         self.place()
 
@@ -142,6 +145,8 @@ class Generation:
 
     def withdraw(self) -> None:
         """Go back to the beginning, to be started on another version."""
+        if self._ticket:
+            self._earlier_crashes = self._ticket.crashes
         self._leave()
         self.state = State.PREPARING
         self._transcript = None

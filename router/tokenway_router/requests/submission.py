@@ -106,8 +106,7 @@ class Submission:
         if self._is_bound:
             return False
         served = self._services.catalog.versions(self._model)
-        current = self._prompts[0].prepared.model
-        if not served or any(version.id == current.id for version in served):
+        if not served or any(map(self._can_go_on_with, served)):
             return False
         self._turns.clear()
         for generation in self._under_way:
@@ -135,6 +134,12 @@ class Submission:
             self._last_ending_at = time.monotonic()
             self._take_turns(has_waited=False)
             self._keep_places(len(self._under_way))
+
+    def _can_go_on_with(self, version: ModelVersion) -> bool:
+        """Whether this version's workers give the fingerprint that the call has so far."""
+        if version.id != self._prompts[0].prepared.model.id:
+            return False
+        return not self._arithmetic or self._arithmetic in {k.arithmetic for k in version.kinds}
 
     def _admit(self, timeout: float | None) -> None:
         if self._services.draining:

@@ -92,3 +92,16 @@ async def test_cut_links_do_not_count(fleet):
     for worker in workers:
         worker.engine.release()
     assert (await answering).token_ids == WORDS[:3]
+
+
+@pytest.mark.slow
+async def test_deaths_still_count_after_a_change_of_version(fleet):
+    positions = [0] * 4
+    engines = [fragile(positions) for _ in range(4)]
+    for number, engine in enumerate(engines):
+        description, _ = engine.describe()
+        description.weights_digest = f"weights {number}"
+    client = await fleet.serving(*engines, worker_wait_seconds=3)
+    with pytest.raises(TokenwayError, match="ABORTED: 2 workers died"):
+        await client.generate("a", max_tokens=6)
+    assert len(client.server.router.pool.workers) == 2

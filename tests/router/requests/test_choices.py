@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.engines import Scripted, ids_of
 from tests.support.fleet import is_at_baseline, reconfigure, until
+from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_router.access.tenants import Tenants
 from tokenway_worker.service.admission import QueueLimits
 
@@ -93,3 +94,18 @@ async def test_a_bad_prompt_refuses_the_call_before_any_other_starts(fleet):
     reply = await http.post("/v1/completions", json={"prompt": [[5], [5] * 100]})
     assert reply.status == 400
     assert not engine.jobs
+
+
+@pytest.mark.parametrize("tokens_before_the_roll", [0, 2])
+async def test_a_roll_to_other_arithmetic_mixes_no_call(fleet, tokens_before_the_roll):
+    old = await fleet.worker(Scripted(ids_of(*"aaa"), hold_at=tokens_before_the_roll))
+    server = await fleet.router(old, models=[ModelConfig(model="tiny", max_ongoing_requests=1)])
+    answering = asyncio.create_task(complete(fleet, server, n=4))
+    await until(lambda: old.engine.jobs and not server.router.pool.describe()[0].load.waiting)
+    new = await fleet.worker(Scripted(ids_of(*"bbb"), fingerprint="other"))
+    reconfigure(server, standby_workers=[new])
+    await until(lambda: len(server.router.pool.workers) == 2)
+    reconfigure(server, workers=[new], standby_workers=[])
+    old.engine.release()
+    text = "aaa" if tokens_before_the_roll else "bbb"
+    assert [choice["text"] for choice in await answering] == [text] * 4
