@@ -62,6 +62,9 @@ class Catalog:
 
     def refresh(self) -> None:
         self._label_workers()
+        # While a model has workers, its names are exactly theirs.
+        known = self._first_names.items()
+        self._first_names = {name: first for name, first in known if not self._pool.serving(first)}
         for worker in self._pool.workers.values():
             if worker.role is Role.SERVING:
                 names = worker.kind.model_names

@@ -104,3 +104,12 @@ async def test_a_drained_worker_hands_over_and_stays_out_of_use_across_a_new_lin
     assert len(drained.engine.jobs) == 1
     with pytest.raises(TokenwayError, match="NOT_FOUND"):
         await server.router.drain_worker("unknown")
+
+
+async def test_another_name_of_a_model_leaves_with_the_last_worker_that_has_it(fleet):
+    client = await fleet.serving(Scripted(model_names=["tiny", "alias"]))
+    await client.generate("a", model="alias", max_tokens=1)
+    reconfigure(client.server, workers=[await fleet.worker(Scripted())])
+    await until(lambda: client.server.router.pool.serving("tiny"))
+    with pytest.raises(TokenwayError, match="NOT_FOUND"):
+        await client.generate("a", model="alias", max_tokens=1)
