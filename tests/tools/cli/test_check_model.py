@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.programs import in_process
 from tests.tools.supervisor.scripted_worker import CONFIG
+from tokenway_common.service import machine
 from tokenway_worker.checkpoint import hub
 
 LLAMA_3_8B = {
@@ -37,6 +38,14 @@ def test_it_says_how_much_memory_a_model_needs(tmp_path, capsys, monkeypatch, is
     assert "8.0 billion parameters in bfloat16" in output
     assert "Weights 14.96" in lines
     assert "KV cache of one request of 4,096 tokens 0.50" in lines
+
+
+@pytest.mark.parametrize(("gibibytes", "fits"), [(8, False), (64, True)])
+def test_it_says_when_a_model_does_not_fit_here(tmp_path, capsys, monkeypatch, gibibytes, fits):
+    monkeypatch.setattr(machine, "available_memory", lambda: gibibytes * 2**30)
+    folder = config_only(tmp_path / "llama", **LLAMA_3_8B)
+    _, output, _ = in_process(capsys, "check", folder, "--device", "cpu")
+    assert ("needs more memory" in output) != fits
 
 
 @pytest.mark.parametrize("command", ["check", "serve"])
