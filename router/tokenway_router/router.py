@@ -40,7 +40,7 @@ class Router:
         self.calls: set[Call] = set()
         self.tracing = Tracing("tokenway-router")
         self.text_executor = TextExecutor()
-        self.pool = Pool(settings, resolve, self._on_fleet_change, self._on_room)
+        self.pool = Pool(settings, resolve, self._on_fleet_change, self._on_room, self._is_awaited)
         self.catalog = Catalog(settings, self.pool)
         self.placer = Placer(settings, self.pool, self.catalog)
         self.metrics = RouterMetrics(self.pool, self.catalog)
@@ -169,6 +169,9 @@ class Router:
 
     def _on_room(self, worker: WorkerView) -> None:
         self.placer.on_room(worker)
+
+    def _is_awaited(self, worker: WorkerView) -> bool:
+        return self.placer.is_awaited(worker)
 
     def _on_call_closed(self, call: Call) -> None:
         self.calls.discard(call)

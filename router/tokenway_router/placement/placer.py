@@ -94,6 +94,12 @@ class Placer:
     def can_move(self, ticket: Ticket, to: WorkerView) -> bool:
         return can_run(ticket.needs, to.kind) and to.can_queue(ticket.needs.prefill_tokens)
 
+    def is_awaited(self, draining: WorkerView) -> bool:
+        """Whether a request waits for room that no serving worker could give it."""
+        serving = self._pool.serving(draining.kind.model_names[0])
+        has_equal = any(worker.kind == draining.kind for worker in serving)
+        return not has_equal and self.queue.waits_for(draining.kind)
+
     def note_refusal(self, ticket: Ticket, worker: WorkerView, error: TokenwayError) -> None:
         now = time.monotonic()
         worker.refused_at[ticket.job.tenant] = now

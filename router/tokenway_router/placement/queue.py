@@ -68,6 +68,9 @@ class WaitQueue:
             self.counts[entry.model] -= 1
             self._leave_line(waiter, entry.line)
 
+    def waits_for(self, kind: WorkerKind) -> bool:
+        return any(kind in line for line in self._lines)
+
     def wake_for_room(self, kind: WorkerKind, has_room: Callable[[], bool]) -> None:
         """Wake the longest waiters that can use a worker of this kind, while it has room."""
         lines = [line for line in self._lines if kind in line]

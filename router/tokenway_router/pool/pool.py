@@ -22,7 +22,7 @@ class Pool:
     """Keeps a connection to every configured address, from the first `reconfigure` on.
 
     It calls `on_change` when a worker has come, gone or changed its role, and `on_room` when one
-    may have room for more.
+    may have room for more. It keeps a draining worker for as long as that `is_awaited`.
     """
 
     def __init__(
@@ -31,6 +31,7 @@ class Pool:
         resolve: Resolver,
         on_change: Callable[[], None],
         on_room: Callable[[WorkerView], None],
+        is_awaited: Callable[[WorkerView], bool],
     ) -> None:
         self.workers: dict[str, WorkerView] = {}
         """By boot id."""
@@ -38,6 +39,7 @@ class Pool:
         self._settings = settings
         self._on_change = on_change
         self._on_room = on_room
+        self._is_awaited = is_awaited
         self._discovery = Discovery(resolve, settings.dns_seconds, self._follow_addresses)
         self._entries: dict[str, str] = {}
         """The addresses that are wanted, each with the configured entry that it comes from."""
@@ -165,8 +167,13 @@ class Pool:
             return Role.STANDBY
         return Role.SERVING
 
-    def _release_if_vacated(self, worker: WorkerView) -> None:
+    def _is_in_use(self, worker: WorkerView) -> bool:
         if worker.listeners:
+            return True
+        return worker.boot_id in self.workers and self._is_awaited(worker)
+
+    def _release_if_vacated(self, worker: WorkerView) -> None:
+        if self._is_in_use(worker):
             return
         if worker.boot_id in self._drained:
             self._drained[worker.boot_id].set()
@@ -175,7 +182,7 @@ class Pool:
 
     def _close_if_unused(self, address: str) -> None:
         connection = self._connections[address]
-        if connection.worker is None or not connection.worker.listeners:
+        if connection.worker is None or not self._is_in_use(connection.worker):
             del self._connections[address]
             connection.task.cancel()
             if connection.state is LinkState.UNTRIED:

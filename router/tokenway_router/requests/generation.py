@@ -48,6 +48,8 @@ class Owner(Protocol):
     """What a generation needs from its submission."""
 
     expires_at: float | None
+    arithmetic: str
+    """That of the first worker to get one of the call's answers."""
 
     def on_output(self) -> None: ...
 
@@ -130,6 +132,7 @@ class Generation:
         self.state = State.WAITING
         if self._owner.change_version():
             return
+        ticket.arithmetic = ticket.arithmetic or self._owner.arithmetic
         if ticket.waiting_since is not None:
             # A choice that waits behind others of its own call is not stuck.
             ticket.waiting_since = max(ticket.waiting_since, self._owner.last_active_at())
@@ -288,6 +291,7 @@ class Generation:
 
     def _send(self, ticket: Ticket, workers: list[WorkerView]) -> None:
         worker, prefill = self._placer.routing.choose(workers, ticket.job)
+        self._owner.arithmetic = self._owner.arithmetic or worker.kind.arithmetic
         trace = self.report.span.context
         start = link.Start(
             job=ticket.job,

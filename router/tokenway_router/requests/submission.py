@@ -75,7 +75,7 @@ class Submission:
         self._under_way: set[Generation] = set()
         self._places: list[int] = []
         """The bytes that each of its places in the quota holds."""
-        self._arithmetic = ""
+        self.arithmetic = ""
         self._last_ending_at = 0.0
         self._has_failed = False
         self._preparing: asyncio.Task[None] | None = None
@@ -112,7 +112,7 @@ class Submission:
         for generation in self._under_way:
             generation.withdraw()
         self._under_way.clear()
-        self._arithmetic = ""
+        self.arithmetic = ""
         self._preparing = asyncio.create_task(self._prepare_and_start(is_new=False))
         return True
 
@@ -139,7 +139,7 @@ class Submission:
         """Whether this version's workers give the fingerprint that the call has so far."""
         if version.id != self._prompts[0].prepared.model.id:
             return False
-        return not self._arithmetic or self._arithmetic in {k.arithmetic for k in version.kinds}
+        return not self.arithmetic or self.arithmetic in {k.arithmetic for k in version.kinds}
 
     def _admit(self, timeout: float | None) -> None:
         if self._services.draining:
@@ -239,13 +239,11 @@ class Submission:
             # The first choice speaks for the call: if it is admitted, the others wait for room.
             ticket.is_owed = self._is_bound or index > 0
             # A reply has one fingerprint, so its choices prefer the arithmetic of the first.
-            ticket.arithmetic = self._arithmetic or prepared.state.fingerprint
+            ticket.arithmetic = self.arithmetic or prepared.state.fingerprint
             if has_waited:
                 ticket.waiting_since = time.monotonic()
             self._under_way.add(generation)
             generation.start(prepared, transcript, ticket)
-            if generation.worker and not self._arithmetic:
-                self._arithmetic = generation.worker.kind.arithmetic
 
     def _find_place(self) -> bool:
         """Whether one more generation may start. Takes another place if the quota has one."""

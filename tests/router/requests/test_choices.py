@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
 from tests.support.engines import Scripted, ids_of
-from tests.support.fleet import is_at_baseline, reconfigure, until
+from tests.support.fleet import is_at_baseline, reconfigure, until, view_of
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_router.access.tenants import Tenants
 from tokenway_worker.service.admission import QueueLimits
@@ -109,3 +110,30 @@ async def test_a_roll_to_other_arithmetic_mixes_no_call(fleet, tokens_before_the
     old.engine.release()
     text = "aaa" if tokens_before_the_roll else "bbb"
     assert [choice["text"] for choice in await answering] == [text] * 4
+
+
+async def test_choices_that_all_waited_at_first_share_one_fingerprint(fleet):
+    engines = [Scripted(hold_at=0), Scripted(fingerprint="other", hold_at=0)]
+    models = [ModelConfig(model="tiny", max_ongoing_requests=1)]
+    server = (await fleet.serving(*engines, models=models)).server
+    earlier = [asyncio.create_task(complete(fleet, server)) for _ in engines]
+    await until(lambda: all(engine.jobs for engine in engines))
+    answering = asyncio.create_task(complete(fleet, server, n=6))
+    await until(lambda: len(server.router.placer.queue) == 6)
+    for engine in engines:
+        engine.release()
+    await asyncio.gather(answering, *earlier)
+    assert sorted(len(engine.jobs) for engine in engines) == [1, 7]
+
+
+async def test_a_draining_worker_is_kept_for_choices_that_wait_for_its_room(fleet):
+    engine = Scripted(ids_of(*"aaa"), weights_digest="a", hold_at=2, max_running=1)
+    old = await fleet.worker(engine, queue=QueueLimits(requests=0))
+    server = await fleet.router(old, worker_wait_seconds=3)
+    answering = asyncio.create_task(complete(fleet, server, n=2))
+    await until(lambda: engine.jobs and not server.router.pool.describe()[0].load.waiting)
+    reconfigure(server, workers=[await fleet.worker(Scripted(weights_digest="b"))])
+    await until(lambda: server.router.pool.serving("tiny"))
+    view_of(server, old).paused_until = time.monotonic() + 0.25  # As after a refusal.
+    engine.release()
+    assert [choice["text"] for choice in await answering] == ["aaa"] * 2
