@@ -1,6 +1,7 @@
 """The sampler on a vocabulary that takes several programs, against the reference's."""
 
 import math
+import runpy
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ import torch
 
 from tests.support.stepping import job
 from tokenway_worker.native.backends.cuda.launch import current_card
+from tokenway_worker.native.backends.cuda.sampler import shared
 from tokenway_worker.native.backends.cuda.sampler.host import Sampler
 from tokenway_worker.native.backends.reference import sampler as reference
+from tokenway_worker.native.sampling import interface
 from tokenway_worker.native.sampling.interface import NOT_FINITE
 from tokenway_worker.native.sampling.request import Request, sample_batch
 
@@ -76,3 +79,9 @@ def test_a_bad_logit_in_any_part_fails_its_row_alone():
     logits[2, 0] = -math.inf
     sampled = sample(logits, [job([1], sampling={"seed": 0}, logprobs=1)] * 4)
     assert sampled.tokens.tolist().count(NOT_FINITE) == 3
+
+
+def test_kernels_that_were_cached_for_another_layout_of_the_inputs_are_not_used(monkeypatch):
+    monkeypatch.setattr(interface, "ROW", np.dtype([*interface.ROW.descr, ("added", np.int32)]))
+    upgraded = runpy.run_path(shared.__file__)["Vocabulary"]
+    assert repr(upgraded(VOCAB_SIZE)) != repr(shared.Vocabulary(VOCAB_SIZE))

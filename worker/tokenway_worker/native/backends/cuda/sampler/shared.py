@@ -1,6 +1,8 @@
 """What the sampler's two kernels share: the form of their inputs and summaries, and the noise."""
 
+import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import triton
 import triton.language as tl
@@ -57,6 +59,8 @@ _HASH_UNIT = tl.constexpr(2.0**-32)
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
+    constants: int = zlib.crc32(Path(__file__).read_bytes() + repr(ROW).encode())
+    """Triton's cache overlooks properties and `shared.NAME`, but not an argument's `repr`."""
 
     @property
     def mask_words(self) -> int:
