@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,8 @@ def _load_stepper(folder: Path, plan: ServingPlan, backend: Backend) -> Stepper:
     try:
         if plan.options.kernels != "reference":
             check_kernels(backend.make_runner, layout, device)
+        if device == "cuda":
+            gc.collect()  # The check's model lies in a cycle, and would shrink the KV pool.
         runner = backend.make_runner(layout)
         with _weights(folder, plan, device) as weights:
             runner.load(functools.partial(Decoder, layout, weights))
