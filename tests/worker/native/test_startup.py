@@ -178,6 +178,16 @@ def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, fault, named):
         devices.choose_backend(EngineOptions(num_threads=1), "cuda")
 
 
+def test_missing_python_headers_are_named(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices.sysconfig, "get_path", lambda *_: str(tmp_path))
+    with pytest.raises(ConfigError, match="python3-dev"):
+        devices.choose_backend(EngineOptions(num_threads=1), "cuda")
+
+
 def test_falling_back_to_the_cpu_beside_a_gpu_is_never_silent(monkeypatch, capsys):
     monkeypatch.setattr(machine, "visible_gpus", lambda: ["0"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -4,8 +4,10 @@ import functools
 import importlib.util
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 import torch
@@ -65,6 +67,7 @@ def _cuda_backend(options: EngineOptions) -> Backend:
     if not is_interpreted():
         _require_gpu()
         _require_c_compiler()
+        _require_python_headers()
     require_recent_triton()
     from tokenway_worker.native.backends.cuda.runner import CudaRunner
 
@@ -102,4 +105,13 @@ def _require_c_compiler() -> None:
         raise ConfigError(
             f"device is cuda, but Triton needs a C compiler, and {' or '.join(names)} is not on "
             "PATH; install gcc, or set CC"
+        )
+
+
+def _require_python_headers() -> None:
+    folder = sysconfig.get_path("include", "posix_prefix")
+    if not Path(folder, "Python.h").exists():
+        raise ConfigError(
+            f"device is cuda, but Triton needs Python.h, which is not in {folder}; "
+            "install Python's development package, such as python3-dev"
         )
