@@ -3,7 +3,7 @@ import shutil
 
 # Without a GPU the CUDA kernels run in Triton's interpreter, which is chosen when Triton loads.
 if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import pytest
