@@ -220,6 +220,13 @@ def test_other_ways_in_which_models_write_a_call(name, written, arguments):
     assert answer.text == ""
 
 
+@pytest.mark.parametrize("length", [1, 254, 255, 600])
+def test_a_value_of_no_known_type_is_read_whole(length):
+    family = FORMATS["glm"]
+    calls = [("other", {"a": [int("1" * length)]})]
+    assert read(prepared(family.text, tools=TOOLS), family.answer(calls=calls)).calls == calls
+
+
 def test_what_is_no_call_is_the_text_that_it_was():
     family = dataclasses.replace(HERMES, special=False)
     written = "a <tool_call>{broken</tool_call> b"

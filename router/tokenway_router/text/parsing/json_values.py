@@ -22,6 +22,7 @@ _CONSTANTS = {
     "None": "null",
 }
 _ESCAPES = dict(zip("bfnrt\"'/\\", "\b\f\n\r\t\"'/\\", strict=True))
+_CHUNK = 256
 _HEX_DIGITS = tuple("0123456789abcdefABCDEF")
 
 quote = json.JSONEncoder(ensure_ascii=False).encode
@@ -76,10 +77,13 @@ def has_item(reader: Reader, closer: str, is_first: bool) -> Steps[bool]:
 def to_json(text: str, markers: Markers) -> str | None:
     """The JSON text of a value that has arrived whole, or None if `text` is not one value."""
     reader = Reader(markers)
-    reader.add(text, is_last=True)
     pieces: list[str] = []
+    steps = copy_value(reader, pieces.append)
     try:
-        next(copy_value(reader, pieces.append), None)  # With all its input, it never pauses.
+        # A reader's every step costs as much as the text that it holds, so it gets a little.
+        for start in range(0, len(text) + 1, _CHUNK):
+            reader.add(text[start : start + _CHUNK], is_last=start + _CHUNK > len(text))
+            next(steps, None)
     except Malformed:
         return None
     if reader.rest().strip():
