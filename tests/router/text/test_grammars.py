@@ -208,3 +208,33 @@ def test_a_forced_call_that_a_released_router_began_resumes_in_bare_json():
     written = '{"name": "find_all", "arguments": {}}'
     assert accepts(HERMES, request, written)
     assert read(request, HERMES.ids(written)).calls == [FIND_ALL]
+
+
+@pytest.mark.parametrize("key", ["page[size]", "c#", "a>b", "price (usd)", " x", "</arg_key>"])
+@pytest.mark.parametrize("name", ["pythonic", "qwen3_coder", "glm"])
+def test_an_odd_key_is_read_back_or_refused(name, key):
+    family = FORMATS[name]
+    offered = tools(f=record(**{key: WORD}))
+    try:
+        request = prepared(family.text, tools=offered, tool_choice=REQUIRED)
+    except TokenwayError as error:
+        assert error.field == "tools[0].parameters"
+        assert key not in ("page[size]", "c#")
+        return
+    calls = [("f", {key: "v"})]
+    assert read(request, family.answer(calls=calls)).calls == calls
+
+
+def test_unusual_but_valid_schemas_are_enforced_between_tags():
+    family = FORMATS["qwen3_coder"]
+    schema = record(a={"type": "string", "minLength": 1.0}, b={"enum": ["\x7f", "b"]})
+    schema["properties"]["never"] = {"not": {}}
+    request = prepared(family.text, tools=tools(f=schema), tool_choice=REQUIRED)
+    assert accepts(family, request, family.written(calls=[("f", {"a": "a", "b": "\x7f"})]))
+
+
+def test_a_call_whose_arguments_are_misplaced_is_not_made_without_them():
+    request = prepared(HERMES.text, tools=tools(**SCHEMAS))
+    answer = read(request, HERMES.ids('<tool_call>{"name": "find", "args": {"word": "a"}}'))
+    assert answer.calls == []
+    assert '"args"' in answer.text

@@ -131,3 +131,10 @@ async def test_template_arguments_that_are_not_json_are_refused(fleet):
     call = fleet.stub(client.server).Generate(request, timeout=10)
     assert (await call.code()).name == "INVALID_ARGUMENT"
     assert "chat_template_kwargs" in await call.details()
+
+
+def test_many_arguments_cannot_have_one_schema_rewritten_without_end():
+    shared = {"enum": [f"value {number}" for number in range(3000)]}
+    schema = record(**{f"a{n}": {"$ref": "#/$defs/shared"} for n in range(100)})
+    schema["$defs"] = {"shared": shared}
+    assert too_large(FORMATS["pythonic"].text, tools=tools(strict=True, f=schema)).field == "tools"

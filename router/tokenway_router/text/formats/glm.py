@@ -1,5 +1,6 @@
 """GLM 4.5 to 4.7: the tool's name, and then `<arg_key>` and `<arg_value>` for each argument."""
 
+import re
 from collections.abc import Sequence
 
 from tokenway_router.text.formats.output_format import OutputFormat
@@ -22,6 +23,7 @@ _KEY = "<arg_key>"
 _KEY_END = "</arg_key>"
 _VALUE = "<arg_value>"
 _VALUE_END = "</arg_value>"
+_WHOLE_KEY = re.compile(rf"(?!.*{_KEY_END})[^\ud800-\udfff]*", re.DOTALL)
 _END_OF_VALUE = ValueEnd((_VALUE_END,), (_KEY, _CLOSER))
 _NEWLINE = '"\\n"?'  # GLM 4.7 leaves out the line breaks that its predecessors write.
 
@@ -58,7 +60,7 @@ class Glm(OutputFormat):
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         def argument_rule(argument: Argument) -> str:
-            key = argument.key_rule(lark, _KEY, _KEY_END)
+            key = argument.key_rule(lark, _KEY, _KEY_END, _WHOLE_KEY)
             value = tagged_value_rule(lark, argument, "", _VALUE_END)
             return f"{key} {_NEWLINE} {lark.literal(_VALUE)} {value} {_NEWLINE}"
 

@@ -12,7 +12,8 @@ from tokenway_router.text.parsing.json_values import copy_value, has_item, quote
 from tokenway_router.text.parsing.reader import Malformed, Reader, Steps
 from tokenway_router.text.plan import Call, Tool
 
-_KEY = re.compile(r"[\w$@.:/ -]*")
+_KEY = re.compile(r"[\w$@#.:/\[\] -]*")
+_WHOLE_KEY = re.compile(rf"(?=\S){_KEY.pattern}(?<=\S)")
 _LLAMA_CLOSER = "<|python_end|>"
 _OLMO_OPENER = "<function_calls>"
 _OLMO_CLOSER = "</function_calls>"
@@ -37,7 +38,7 @@ class Pythonic(OutputFormat):
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         def argument_rule(argument: Argument) -> str:
-            return f"{argument.key_rule(lark, '', '=')} {argument.json_rule(lark)}"
+            return f"{argument.key_rule(lark, '', '=', _WHOLE_KEY)} {argument.json_rule(lark)}"
 
         arguments = keyed_arguments_rule(lark, tool, argument_rule, separator='", "')
         return f'{string(tool.name + "(")} {arguments} ")"'

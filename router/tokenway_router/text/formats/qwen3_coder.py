@@ -59,7 +59,7 @@ class Qwen3Coder(OutputFormat):
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         def argument_rule(argument: Argument) -> str:
-            key = argument.key_rule(lark, "\n" + _PARAMETER, ">\n")
+            key = argument.key_rule(lark, "\n" + _PARAMETER, ">\n", _KEY)
             value = tagged_value_rule(lark, argument, "\n", _PARAMETER_END)
             return f"{key} {value}"
 

@@ -1,11 +1,12 @@
 """Grammars for a call's arguments: as one JSON object, or as a format's own keys and values."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import JsonValue
 
-from tokenway.errors import unsupported
+from tokenway.errors import quoted, unsupported
 from tokenway_common.link.job_rules import JSON_LAYOUT
 from tokenway_router.text.grammars.lark import Lark, either, regex, repeated, string
 from tokenway_router.text.grammars.schemas import constraining_keywords, enforceable
@@ -14,6 +15,7 @@ from tokenway_router.text.plan import JsonObject, Tool
 
 ANY_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
 _NO_ARGUMENTS: JsonObject = {"properties": {}, "additionalProperties": False}
+_NO_VALUE: tuple[JsonValue, ...] = (False, {"not": {}})
 _KEYWORDS_OF_A_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
@@ -29,9 +31,16 @@ class Argument:
         path = "#/additionalProperties" if self.key is None else f"#/properties/{self.key}"
         return lark.json(enforceable(self.schema, root, self.tool.field, path))
 
-    def key_rule(self, lark: Lark, before: str, after: str) -> str:
+    def key_rule(self, lark: Lark, before: str, after: str, readable: re.Pattern[str]) -> str:
+        """`readable` matches the keys that the format's parser gives back as they are."""
         if self.key is None:
             return f"{lark.literal(before)} {ANY_KEY} {lark.literal(after)}"
+        if not readable.fullmatch(lark.markers.mark(self.key)):
+            field = self.tool.field
+            raise unsupported(
+                f"{field}: this model's format cannot write the key {quoted(self.key)}; rename it",
+                field=field,
+            )
         return lark.literal(before + self.key + after)
 
 
@@ -68,6 +77,8 @@ def keyed_arguments_rule(
     # From the last argument back: the rest of the list, at its start and after an argument.
     at_start = after_one = '""'
     for key in reversed(properties):
+        if key not in required_keys and properties[key] in _NO_VALUE:
+            continue
         argument = lark.rule(argument_rule(Argument(key, properties[key], tool)))
         if key in required_keys:
             at_start = lark.rule(f"{argument} {after_one}")
@@ -92,8 +103,8 @@ def tagged_value_rule(lark: Lark, argument: Argument, padding: str, closer: str)
 
 
 def _text_terminal(lark: Lark, schema: JsonObject, closer: str) -> str:
-    shortest = schema.get("minLength", 0)
-    longest = schema.get("maxLength", "")
+    shortest = str(schema.get("minLength", 0)).removesuffix(".0")
+    longest = str(schema.get("maxLength", "")).removesuffix(".0")
     text = regex(f"(?s:.{{{shortest},{longest}}})")
     values = listed_values(schema)
     if values is None:

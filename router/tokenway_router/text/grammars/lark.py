@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from llguidance import regex_to_lark
 
-from tokenway.errors import Reason, invalid
+from tokenway.errors import Reason, TokenwayError, invalid
 from tokenway_common.link import limits
 from tokenway_router.text.plan import JsonObject
 from tokenway_router.text.tokenizing.markers import Markers
@@ -14,10 +14,12 @@ from tokenway_router.text.tokenizing.markers import Markers
 ANY_TEXT = "/(?s:.*)/"
 LINE_BREAKS = r"/\n{1,2}/?"
 """What may stand between parts. It is bounded, or a model could fill its answer with it."""
+_MOST_SCHEMA_BYTES = 4 * limits.CONSTRAINT_BYTES
+"""A schema that repeats adds nothing to a grammar, but each copy was work to make."""
 
 
 def string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark has no raw DEL.
 
 
 def regex(pattern: str) -> str:
@@ -51,6 +53,7 @@ class Lark:
         self._names: dict[str, str] = {}
         """By definition."""
         self._size = 0
+        self._schema_bytes = 0
 
     def grammar(self, start: str) -> str:
         rules = (name + definition for definition, name in self._names.items())
@@ -67,7 +70,11 @@ class Lark:
         return self._define("rule_", f"[lazy]: {terminal}")
 
     def json(self, schema: JsonObject) -> str:
-        return self.rule(f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}")
+        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        self._schema_bytes += len(text)
+        if self._schema_bytes > _MOST_SCHEMA_BYTES:
+            raise _too_large()
+        return self.rule(f"%json {text}")
 
     def literal(self, text: str) -> str:
         """Exactly `text`, with its tags as tokens where the tokenizer has them."""
@@ -101,10 +108,14 @@ class Lark:
             self._names[definition] = f"{prefix}{len(self._names)}"
             self._size += len(definition)
         if self._size > limits.CONSTRAINT_BYTES:
-            raise invalid(
-                f"the grammar of the tools and the constraint is larger than "
-                f"{limits.CONSTRAINT_BYTES} bytes; make fewer tools strict, or allow fewer",
-                field="tools",
-                reason=Reason.TOO_LARGE,
-            )
+            raise _too_large()
         return self._names[definition]
+
+
+def _too_large() -> TokenwayError:
+    return invalid(
+        f"the grammar of the tools and the constraint is larger than "
+        f"{limits.CONSTRAINT_BYTES} bytes; make fewer tools strict, or allow fewer",
+        field="tools",
+        reason=Reason.TOO_LARGE,
+    )

@@ -13,6 +13,7 @@ from tokenway_router.text.parsing.json_values import (
 from tokenway_router.text.parsing.reader import Malformed, Steps
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_LABEL_KEYS = ("type", "id")
 
 
 def read_arguments(answer: Answer, name: str) -> Steps[None]:
@@ -49,7 +50,7 @@ def read_call_object(answer: Answer) -> Steps[None]:
             has_begun = True
         elif key in _ARGUMENT_KEYS:
             early_arguments = yield from _read_whole_arguments(answer)
-        elif answer.is_unmarked and key not in ("type", "id"):
+        elif answer.is_unmarked and key not in _LABEL_KEYS:
             raise Malformed  # An answer in JSON, which should not be held back any longer.
         else:
             yield from read_value(reader)
@@ -57,6 +58,8 @@ def read_call_object(answer: Answer) -> Steps[None]:
         return
     if answer.is_unmarked and not early_arguments and name not in answer.plan.tools:
         raise Malformed
+    if not early_arguments and not set(keys) <= {"name", *_LABEL_KEYS}:
+        raise Malformed  # The other keys may hold its arguments, without which it must not run.
     answer.begin_call(name)
     answer.add_arguments(early_arguments or "{}")
 
