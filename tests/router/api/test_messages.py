@@ -78,6 +78,39 @@ async def test_a_call_that_is_cut_short_is_the_same_streamed_and_whole(fleet, re
         assert message.content[0].input == {"city": "Oslo"}
 
 
+async def test_a_call_whose_json_breaks_is_not_offered_as_whole(fleet, reciting):
+    service = await reciting(CALL.replace('"Oslo"', '"the "north" of Oslo"') + CALL)
+    api = anthropic_client(fleet, service.server).messages
+    assert (await api.create(**HI, tools=[TOOL])).stop_reason == "max_tokens"
+    body = {"input": "hi", "tools": [{"type": "function", **WEATHER}]}
+    output = (await (await service.http.post("/v1/responses", json=body)).json())["output"]
+    statuses = [item["status"] for item in output if item["type"] == "function_call"]
+    assert statuses == ["incomplete", "completed"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_official_tool_runner_completes_a_loop(fleet, reciting, stream):
+    service = await reciting(CALL)
+
+    @anthropic.beta_async_tool
+    async def get_weather(city: str) -> str:
+        """The weather in a city."""
+        service.engine.script = ids_of("Cold")
+        return f"-3 in {city}"
+
+    api = anthropic_client(fleet, service.server).beta.messages
+    message = await api.tool_runner(**HI, tools=[get_weather], stream=stream).until_done()
+    assert message.content[0].text == "Cold"
+    assert "-3 in Oslo" in await service.prompt()
+
+
+async def test_a_system_prompt_joined_to_the_billing_header_is_kept(reciting):
+    service = await reciting()
+    system = "x-anthropic-billing-header: cch=1;\nAnswer in French."
+    await service.http.post("/v1/messages", json=HI | {"system": system})
+    assert "system\nAnswer in French." in await service.prompt()
+
+
 async def test_thinking_that_is_omitted_still_reaches_the_next_turn(fleet, reciting):
     service = await reciting("<think>Look it up.</think>Yes", template=SHOWS_ALL)
     api = anthropic_client(fleet, service.server).messages

@@ -28,6 +28,7 @@ class _Object(Body):
     LABELS = frozenset(
         {
             # For billing and for choosing a data centre.
+            "billing_policy",
             "diagnostics",
             "inference_geo",
             "metadata",
@@ -50,6 +51,8 @@ class _Object(Body):
         "allowed_callers": Neutral(["direct"], _HOSTED),
         "container": Neutral(advice=_HOSTED),
         "mcp_servers": Neutral([], _HOSTED),
+        "resumption": Neutral({"type": "disabled"}),
+        "thread": Neutral(advice="the router keeps no conversation, so send all its messages"),
     }
 
 

@@ -38,4 +38,6 @@ _FIELD_NAMES = {
 def error_reply(error: TokenwayError) -> ErrorReply:
     kind = _KINDS.get(error.reason, _UNEXPECTED)
     fields = {"type": kind.type, **error_fields(error, _FIELD_NAMES)}
+    if error.field == "thread":  # On this code, the official client goes on without a thread.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
     return ErrorReply(kind.status, {"type": "error", "error": fields})

@@ -20,6 +20,7 @@ class MessageReply(BlockReply):
         super().__init__(body.stream)
         self._max_tokens = body.max_tokens
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._has_partial_call = False
         self._content: list[JsonObject] = []
         self._message: JsonObject = {
             "id": f"msg_{answer_id}",
@@ -66,6 +67,8 @@ class MessageReply(BlockReply):
             signature = pack_reasoning(block.text if self._omits_thinking else "")
             content["signature"] = signature
             self._emit_delta(block, {"type": "signature_delta", "signature": signature})
+        if block.kind is BlockKind.CALL and is_cut:
+            self._has_partial_call = True
         self._content.append(content)
         self._emit("content_block_stop", {"index": block.index})
 
@@ -94,6 +97,9 @@ class MessageReply(BlockReply):
         }
 
     def _stop_reason(self, finished: pb.Finished) -> str:
+        if self._has_partial_call and finished.reason != pb.FINISH_REASON_LENGTH:
+            # A partial input looks whole, and this is the API's only way to warn of one.
+            return "max_tokens"
         if finished.reason == pb.FINISH_REASON_TOOL_CALLS:
             return "tool_use"
         if finished.reason == pb.FINISH_REASON_STOP:

@@ -56,6 +56,8 @@ def _messages(body: bodies.PromptBody) -> list[pb.ChatMessage]:
     for system in body.system:
         if not system.text.startswith(_BILLING_HEADER):
             history.add_texts("system", [system.text])
+        elif rest := system.text.partition("\n")[2].lstrip("\n"):  # A proxy joined the blocks.
+            history.add_texts("system", [rest])
     for index, message in enumerate(body.messages):
         if not message.content:
             history.add_texts(message.role, [])

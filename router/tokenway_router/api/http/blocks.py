@@ -33,6 +33,14 @@ class Block:
         """For a call, the JSON of its arguments."""
         return "".join(self.pieces)
 
+    def is_partial_call(self) -> bool:
+        """Whether the call was cut short, or the model broke its JSON."""
+        try:
+            from_json(self.text)
+        except ValueError:
+            return True
+        return False
+
     def arguments(self) -> JsonObject:
         """Of a call that was cut short, the arguments that are complete."""
         try:
@@ -66,9 +74,7 @@ class BlockReply(Reply):
                     self._extend(BlockKind.CALL, part.arguments)
 
     def finish(self, index: int, finished: pb.Finished) -> None:
-        if self._open:
-            self._on_close(self._open, is_cut=finished.reason == pb.FINISH_REASON_LENGTH)
-            self._open = None
+        self._close(is_at_limit=finished.reason == pb.FINISH_REASON_LENGTH)
         self._on_finish(finished)
 
     def take_events(self) -> bytes:
@@ -93,12 +99,19 @@ class BlockReply(Reply):
     def _on_finish(self, finished: pb.Finished) -> None: ...
 
     def _begin(self, kind: BlockKind, call_id: str = "", name: str = "") -> Block:
-        if self._open:
-            self._on_close(self._open, is_cut=False)
+        self._close(is_at_limit=False)
         self._open = Block(self._block_count, kind, call_id, name)
         self._block_count += 1
         self._on_open(self._open)
         return self._open
+
+    def _close(self, is_at_limit: bool) -> None:
+        block = self._open
+        if block is None:
+            return
+        is_cut = block.is_partial_call() if block.kind is BlockKind.CALL else is_at_limit
+        self._on_close(block, is_cut)
+        self._open = None
 
     def _extend(self, kind: BlockKind, piece: str) -> None:
         block = self._open
