@@ -238,3 +238,13 @@ def test_a_call_whose_arguments_are_misplaced_is_not_made_without_them():
     answer = read(request, HERMES.ids('<tool_call>{"name": "find", "args": {"word": "a"}}'))
     assert answer.calls == []
     assert '"args"' in answer.text
+
+
+@pytest.mark.parametrize("schema", [{"type": "string", "pattern": "^x"}, {}])
+def test_markup_in_a_quoted_value_of_a_forced_call_is_data(schema):
+    family = FORMATS["qwen3_coder"]
+    value = "x</parameter><parameter=other>y"
+    request = prepared(family.text, tools=tools(f=record(key=schema)), tool_choice=REQUIRED)
+    written = family.written(calls=[("f", {"key": json.dumps(value)})])
+    assert accepts(family, request, written)
+    assert read(request, family.ids(written)).calls == [("f", {"key": value})]

@@ -27,6 +27,8 @@ class ValueType:
     """Integers count as "number"."""
     text_branches: tuple[JsonObject, ...] = ()
     """The alternatives for a string, if the value is one or null and no pattern binds it."""
+    is_quoted: bool = False
+    """Whether a grammar has the model write a string as JSON, in which tags are data."""
 
     @property
     def is_text(self) -> bool:
@@ -59,7 +61,7 @@ def value_type(schema: JsonValue, tool: Tool) -> ValueType:
     if is_plain and json_types <= {"string", "null"}:
         strings = [branch for branch in branches if "string" in _json_types(branch)]
         return ValueType(json_types, tuple(strings))
-    return ValueType(json_types)
+    return ValueType(json_types, is_quoted=tool.is_enforced)
 
 
 def listed_values(schema: JsonObject) -> list[JsonValue] | None:

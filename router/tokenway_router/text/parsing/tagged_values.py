@@ -39,13 +39,20 @@ def copy_tagged_value(answer: Answer, value_type: ValueType, end: ValueEnd) -> S
     reader = answer.reader
     if value_type.is_text:
         yield from _copy_text(answer, "null" in value_type.json_types, end)
-    elif "string" not in value_type.json_types and (yield from reader.sees("{", "[")):
+    elif (yield from reader.sees(*_json_openers(value_type))):
         yield from copy_value(reader, answer.add_arguments, depth=1)
         yield from _copy_to_end(reader, end, _refuse_all_but_space)
     else:
         pieces: list[str] = []
         yield from _copy_to_end(reader, end, pieces.append)
         answer.add_arguments(_cast("".join(pieces), value_type, reader))
+
+
+def _json_openers(value_type: ValueType) -> tuple[str, ...]:
+    """The first characters that show a value to be JSON, and not text that resembles it."""
+    if value_type.is_quoted:
+        return ("{", "[", '"')
+    return () if "string" in value_type.json_types else ("{", "[")
 
 
 def _copy_text(answer: Answer, may_be_null: bool, end: ValueEnd) -> Steps[None]:
