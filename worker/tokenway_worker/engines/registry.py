@@ -1,5 +1,6 @@
 """Choosing an engine. Its options are validated at once, and it is imported only to be loaded."""
 
+import atexit
 import functools
 import gc
 import importlib
@@ -66,6 +67,7 @@ def _load_native(model: str, options: ResolvedOptions) -> Engine:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
     return load_engine(model, options)
 
 
