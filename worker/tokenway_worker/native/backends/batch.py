@@ -35,6 +35,7 @@ class Batch:
         starts = []
         row_starts = [0]
         tables: list[array[int]] = []
+        columns = []
         for span in spans:
             sequence = span.sequence
             if sequence.pending_row is None:
@@ -43,18 +44,22 @@ class Batch:
                 token_ids.append(-1 - sequence.pending_row)
             starts.append(span.start)
             row_starts.append(len(token_ids))
-            tables += sequence.block_tables
+            table = sequence.block_tables[0]
+            tables.append(table)
+            columns.append(len(table))
+        # Most models have one table, and each further pass over many sequences misses the cache.
+        table_count = len(spans[0].sequence.block_tables)
+        for number in range(1, table_count):
+            tables += [span.sequence.block_tables[number] for span in spans]
         first_rows = np.array(row_starts, np.int32)
         lengths = first_rows[1:] - first_rows[:-1]
         offsets = np.array(starts, np.int32) - first_rows[:-1]
-        count = len(tables) // len(spans)
-        columns = np.fromiter(map(len, tables[::count]), np.int32, len(spans))
-        blocks = bytearray().join([row for table in range(count) for row in tables[table::count]])
+        widths = np.array(columns, np.int32)
         return cls(
             token_ids=np.array(token_ids, np.int32),
             positions=np.arange(len(token_ids), dtype=np.int32) + offsets.repeat(lengths),
-            table_starts=(columns.cumsum(dtype=np.int32) - columns).repeat(lengths),
-            blocks=np.frombuffer(blocks, np.int32).reshape(count, -1),
+            table_starts=(widths.cumsum(dtype=np.int32) - widths).repeat(lengths),
+            blocks=np.frombuffer(bytearray().join(tables), np.int32).reshape(table_count, -1),
             row_starts=first_rows,
         )
 
