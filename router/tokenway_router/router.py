@@ -62,7 +62,10 @@ class Router:
 
     @property
     def is_ready(self) -> bool:
-        """With declared models a router is ready at once: its requests are what start workers."""
+        """Whether the router takes requests.
+
+        With declared models a router is ready at once: its requests are what start workers.
+        """
         return bool(self.catalog.names) and not self.draining
 
     def authenticate(self, authorization: str) -> Tenant:

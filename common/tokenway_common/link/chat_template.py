@@ -49,7 +49,7 @@ def compile_template(source: str) -> jinja2.Template:
 def render_template(
     template: jinja2.Template, variables: Mapping[str, object], budget: Budget
 ) -> str:
-    """Raises `OverBudget`, or whatever the template does."""
+    """The template's text. Raises `OverBudget`, or whatever the template does."""
     token = _budget.set(budget)
     try:
         return _joined(template.generate(variables))

@@ -35,7 +35,6 @@ _RANGES = {
     "presence_penalty": _Range(-2, 2),
     "frequency_penalty": _Range(-2, 2),
 }
-SAMPLING_SETTINGS = tuple(_RANGES)
 _FIELD_OF_FEATURE = {
     link.FEATURE_PRIORITY: "priority",
     link.FEATURE_PROMPT_LOGPROBS: "prompt_logprobs",

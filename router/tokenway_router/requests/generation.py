@@ -140,7 +140,10 @@ class Generation:
             self._send(ticket, workers)
 
     def bind(self) -> None:
-        """Its call has begun to answer, which lets it use the draining workers of its version."""
+        """Tie the answer to its version.
+
+        Its call has begun to answer, which lets it use the draining workers of its version.
+        """
         if self._ticket:
             self._ticket.is_bound = True
         if self.state is State.WAITING:
@@ -222,7 +225,10 @@ class Generation:
         self._notify(self)
 
     def on_token(self, token_id: int, position: int, logprobs: pb.TokenLogprobs | None) -> None:
-        """This runs for every token, so it catches its own errors and spares a call."""
+        """Take a token from the worker.
+
+        This runs for every token, so it catches its own errors and spares a call.
+        """
         transcript = self._transcript
         try:
             assert transcript

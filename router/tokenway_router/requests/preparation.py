@@ -110,7 +110,10 @@ def read_resume_state(request: pb.GenerateRequest) -> link.ResumeState | None:
 def prepare(
     request: pb.GenerateRequest, model: ModelVersion, tenant: Tenant, state: link.ResumeState | None
 ) -> Prepared:
-    """`state` is that of the answer to resume. Call this off the event loop."""
+    """Turn a request into a job with nothing left to default.
+
+    `state` is that of the answer to resume. Call this off the event loop.
+    """
     now = state.template_time if state else int(time.time())
     job = _new_job(request, tenant)
     chat_prompt = _add_prompt(job, request, model, now)

@@ -46,7 +46,10 @@ class Report:
         log.info("request moved", request_id=self._request_id, cause=cause, **self.span.log_fields)
 
     def end(self, outcome: str | TokenwayError, prompt_tokens: int, generated_tokens: int) -> None:
-        """`outcome` is a finish reason or an error. Tokens count only if there was any output."""
+        """Record the request's end.
+
+        `outcome` is a finish reason or an error. Tokens count only if there was any output.
+        """
         error = outcome if isinstance(outcome, TokenwayError) else None
         name = outcome.code.name.lower() if isinstance(outcome, TokenwayError) else outcome
         seconds = self._elapsed()

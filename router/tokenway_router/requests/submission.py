@@ -288,7 +288,10 @@ def _request_ids(request_id: str, count: int) -> list[str]:
 
 
 def _check_one_worker_can_run(prompt: _Prompt) -> None:
-    """`prepare` has checked each limit alone, against whichever worker is best at it."""
+    """Refuse a request whose needs no single worker meets.
+
+    `prepare` has checked each limit alone, against whichever worker is best at it.
+    """
     version = prompt.prepared.model
     needs = needs_of(prompt.prepared.job, version, prompt.is_open_ended)
     if not any(can_run(needs, kind) for kind in version.kinds):

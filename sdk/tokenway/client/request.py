@@ -68,7 +68,10 @@ _PARTS = {
 
 
 def build_request(source: Input, options: GenerateOptions) -> pb.GenerateRequest:
-    """Raises `TypeError` for an unknown option, and `TokenwayError` for a wrong value."""
+    """The protocol's request for a client's input and options.
+
+    Raises `TypeError` for an unknown option, and `TokenwayError` for a wrong value.
+    """
     given = {name: value for name, value in options.items() if value is not None}
     if unknown := given.keys() - GenerateOptions.__optional_keys__:
         raise TypeError(f"unknown option: {', '.join(sorted(unknown))}")

@@ -41,7 +41,10 @@ def single_model(model: str) -> LoadedDeployment:
 
 
 def plan_fleet(loaded: LoadedDeployment, args: argparse.Namespace) -> FleetPlan:
-    """Also reads local configs and the other named files, so that nothing starts only to fail."""
+    """Merge a deployment with the flags, and validate it.
+
+    It also reads local configs and the other named files, so that nothing starts only to fail.
+    """
     models = plan_models(loaded, args, check_native_options)
     flags.server_tls(args)
     for plan in models:

@@ -84,7 +84,10 @@ def _stamp_model(model: str, plan: ModelPlan) -> list[FileStamp]:
 
 
 def _folder_of(model: str, plan: ModelPlan) -> Path | None:
-    """None leaves it to the worker, which may have a token or an engine that can find the model."""
+    """The folder of the model's files, if it can be found here.
+
+    None leaves it to the worker, which may have a token or an engine that can find the model.
+    """
     from tokenway_worker.checkpoint.files import CONFIG_FILES, locate
 
     options = plan.config.engine_args

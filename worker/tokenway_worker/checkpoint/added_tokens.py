@@ -39,7 +39,10 @@ def add_listed_tokens(tokenizer: Tokenizer, settings: Mapping[str, object]) -> b
 
 
 def _decoder_tokens(settings: Mapping[str, object]) -> list[AddedToken]:
-    """In the order of their ids. As in transformers, a new token takes the next free id."""
+    """The tokens of `added_tokens_decoder`, in the order of their ids.
+
+    As in transformers, a new token takes the next free id.
+    """
     listed = settings.get("added_tokens_decoder") or {}
     if not isinstance(listed, dict):
         raise ConfigError("tokenizer_config.json: added_tokens_decoder must be an object")

@@ -68,7 +68,7 @@ class Thinking(_Object):
 
 
 class RedactedThinking(_Object):
-    """Only Anthropic's own models can read it."""
+    """Encrypted reasoning, which only Anthropic's own models can read."""
 
     type: Literal["redacted_thinking"]
     data: str

@@ -80,7 +80,10 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return pb.ListModelsResponse(models=self._router.catalog.list_models())
 
     async def _authenticate(self, context: Context, headers: dict[str, str]) -> Tenant:
-        """`KeyCheck` has passed this key, but a reload may have revoked it since."""
+        """The caller's tenant.
+
+        `KeyCheck` has passed this key, but a reload may have revoked it since.
+        """
         try:
             return self._router.authenticate(headers.get("authorization", ""))
         except TokenwayError as error:

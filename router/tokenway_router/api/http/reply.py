@@ -21,7 +21,10 @@ class Reply(abc.ABC):
 
     @abc.abstractmethod
     async def start(self, index: int, started: pb.Started, generation: Generation) -> None:
-        """It is called again if the answer moves to another version before its first delta."""
+        """Begin one answer.
+
+        It is called again if the answer moves to another version before its first delta.
+        """
 
     @abc.abstractmethod
     async def add(self, index: int, delta: pb.Delta) -> None: ...

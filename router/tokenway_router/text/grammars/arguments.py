@@ -32,7 +32,10 @@ class Argument:
         return lark.json(enforceable(self.schema, root, self.tool.field, path))
 
     def key_rule(self, lark: Lark, before: str, after: str, readable: re.Pattern[str]) -> str:
-        """`readable` matches the keys that the format's parser gives back as they are."""
+        """A grammar's expression for the key, between `before` and `after`.
+
+        `readable` matches the keys that the format's parser gives back as they are.
+        """
         if self.key is None:
             return f"{lark.literal(before)} {ANY_KEY} {lark.literal(after)}"
         if not readable.fullmatch(lark.markers.mark(self.key)):

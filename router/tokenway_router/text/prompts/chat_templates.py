@@ -92,7 +92,7 @@ class ChatTemplates:
         return self.format.thinking_after(prompt) is Thinking.OPEN
 
     def _with_reasoning_closed(self, prompt: str) -> str:
-        """For a template that opens the reasoning and has no switch against it."""
+        """Close the reasoning, for a template that opens it and has no switch against it."""
         tags = self.format.think_tags
         if tags and prompt.rstrip().endswith(tags.opener):
             return f"{prompt}\n{tags.closer}\n\n"

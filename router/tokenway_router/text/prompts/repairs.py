@@ -44,7 +44,7 @@ class Repair:
 
 
 def all_repairs(write_calls: CallWriter) -> list[Repair]:
-    """In the order in which they are applied, which has the milder of two rivals first."""
+    """Every repair, in the order of applying them: the milder of two rivals comes first."""
     calling = sample(USER, CALLING, RESULT)
     long_id = replace(_CALL, id="call_of_another_length")
     second_call = replace(_CALL, id="sample002")

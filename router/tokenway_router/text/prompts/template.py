@@ -31,7 +31,7 @@ _UNFINISHED_TAG = re.compile(r"[<\[][\w|]*\Z")
 
 
 class Template:
-    """Raises `ConfigError` if the source does not compile."""
+    """A compiled chat template. Raises `ConfigError` if the source does not compile."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source

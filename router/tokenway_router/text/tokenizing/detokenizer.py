@@ -24,7 +24,10 @@ class Detokenizer(Protocol):
 
 
 def new_detokenizer(vocabulary: Vocabulary, context: Sequence[int]) -> Detokenizer:
-    """`context` is the end of the text being continued. It decides if a leading space stays."""
+    """The detokenizer that suits the vocabulary.
+
+    `context` is the end of the text being continued. It decides if a leading space stays.
+    """
     if vocabulary.is_byte_level:
         return _ByteLevel(vocabulary)
     return _Windowed(vocabulary, context)

@@ -14,7 +14,10 @@ _LONGEST_EVENT = 2**24
 
 
 async def read_events(content: aiohttp.StreamReader, into: Measurement) -> None:
-    """Raises `Failure` unless the stream holds an answer and ends properly."""
+    """Time a stream of server-sent events.
+
+    Raises `Failure` unless the stream holds an answer and ends properly.
+    """
     unfinished_line = b""
     has_ended = False
     async for data in content.iter_any():

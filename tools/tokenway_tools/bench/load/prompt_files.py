@@ -76,7 +76,7 @@ def _parse_line(line: str, place: str) -> dict[str, Any]:
 def _first_turn(
     entry: Any, place: str, tokenizer: Tokenizer, output_tokens: int | None
 ) -> StoredPrompt | None:
-    """None for a conversation that does not count."""
+    """A conversation's first turn as a prompt, or None if the conversation does not count."""
     try:
         values = [turn["value"] for turn in entry["conversations"][:2]]
     except (TypeError, KeyError):

@@ -59,7 +59,7 @@ def summarize(run: Run, traffic: Traffic, args: argparse.Namespace) -> Result:
 
 
 def ratio(part: float | None, whole: float | None) -> float | None:
-    """None if either was not measured."""
+    """`part / whole`, or None if either was not measured."""
     if part is None or not whole:
         return None
     return part / whole

@@ -147,7 +147,10 @@ class SglangEngine(PerRequestEngine):
         self._engine.shutdown()
 
     def _priority(self, job: link.Job) -> int | None:
-        """With priorities on, even 0 must be sent: SGLang runs a request without one last."""
+        """The job's priority as SGLang counts it.
+
+        With priorities on, even 0 must be sent: SGLang runs a request without one last.
+        """
         if not self.arguments.get("enable_priority_scheduling"):
             return None
         if self.arguments.get("schedule_low_priority_values_first"):

@@ -74,7 +74,7 @@ class Config:
         return Config(values)
 
     def refuse(self, *keys: str) -> None:
-        """For keys that change the arithmetic in a way that the engine does not implement."""
+        """Refuse these keys if set, since the engine does not implement their arithmetic."""
         for key in keys:
             if self.get(key):
                 raise unsupported(f"{key} in config.json")

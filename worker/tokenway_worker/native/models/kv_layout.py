@@ -49,7 +49,10 @@ class KvLayout:
 
 
 def _layers_per_block(counts: list[int]) -> int:
-    """It divides the first count: tables without a window grow long, and should waste nothing."""
+    """How many layers share a KV block.
+
+    It divides the first count: tables without a window grow long, and should waste nothing.
+    """
 
     def unused(size: int) -> int:
         return sum(-count % size for count in counts)

@@ -25,5 +25,5 @@ class Layout:
         return KvLayout.of(self.spec)
 
     def blocks_for(self, tokens: int) -> int:
-        """In one block table."""
+        """How many blocks these tokens take in one block table."""
         return -(-tokens // self.block_size)

@@ -47,7 +47,7 @@ FAMILIES = (
 
 
 def read_spec(values: Mapping[str, object]) -> ModelSpec:
-    """Raises `ConfigError`, with the cause, for a model that the engine cannot compute."""
+    """The spec of a `config.json`. Raises `ConfigError` if the engine cannot compute it."""
     config = Config(values)
     family = find_family(values)
     refuse_unknown_arithmetic(config)

@@ -11,7 +11,10 @@ def parameter_count(spec: ModelSpec) -> int:
 
 
 def layer_parameters_read(spec: ModelSpec, rows: int) -> float:
-    """In a step of `rows`, if each row is as likely to choose one expert as another."""
+    """How many of the layers' parameters a step of `rows` reads.
+
+    Each row is taken to be as likely to choose one expert as another.
+    """
     total = 0.0
     for layer in spec.layers:
         routing = layer.mlp.routing

@@ -143,7 +143,7 @@ class ModelSpec:
         return self.query_width + 2 * self.kv_width
 
     def limited_to(self, length: int) -> "ModelSpec":
-        """For sequences of at most `length`: without the windows that would hide nothing."""
+        """The spec for sequences of at most `length`, without windows that would hide nothing."""
         layers = list(self.layers)
         for index, layer in enumerate(layers):
             if layer.attention.window is not None and layer.attention.window >= length:

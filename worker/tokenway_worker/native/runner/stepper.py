@@ -49,7 +49,10 @@ def calm_garbage_collector() -> None:
 
 
 class Stepper:
-    """With `overlap`, a step stays in flight while the next is planned and launched."""
+    """Runs the scheduler's steps on a runner.
+
+    With `overlap`, a step stays in flight while the next is planned and launched.
+    """
 
     def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool) -> None:
         self.scheduler = scheduler

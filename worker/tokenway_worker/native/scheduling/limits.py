@@ -18,7 +18,7 @@ class SchedulerLimits:
     """The window of each block table. Those that have none come first."""
 
     def blocks_for(self, tokens: int) -> int:
-        """In one block table."""
+        """How many blocks these tokens take in one block table."""
         return -(-tokens // self.block_size)
 
     def most_blocks(self, length: int) -> int:

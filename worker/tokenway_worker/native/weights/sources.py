@@ -17,7 +17,7 @@ class Weights(Protocol):
         """Whether the tensor is stored, and has not been taken."""
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
-        """Raises `ConfigError` if the tensor is missing or has another shape."""
+        """The tensor of this name. Raises `ConfigError` if it is missing or has another shape."""
 
     def check_all_taken(self) -> None:
         """Raises `ConfigError` if a tensor is left over, since the model is then another."""

@@ -43,7 +43,7 @@ class CompletionLogprobs:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add_unscored(self, token: bytes) -> None:
-        """For a prompt's first token, which has nothing before it."""
+        """Add a token without a logprob: a prompt's first, which has nothing before it."""
         self._add_token(token, None, None)
 
     def add(self, entries: Sequence[pb.TokenLogprobs]) -> None:

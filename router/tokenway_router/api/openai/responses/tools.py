@@ -33,7 +33,7 @@ def function_name(name: str, namespace: str) -> str:
 
 
 def offers(body: bodies.ResponsesBody) -> dict[str, Offer]:
-    """By the name of the function."""
+    """The tools that the model may call, by the name of the function."""
     return {
         function_name(tool.name, namespace): Offer(tool.name, namespace, tool.type == "custom")
         for tool, namespace, _ in _callable_tools(body)
