@@ -1,6 +1,7 @@
 """Summaries of samples, as NumPy computes them. The base install has no NumPy."""
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 
 
@@ -20,8 +21,6 @@ def describe(
     values = sorted(1000 * each for each in seconds)
     if not values:
         return dict.fromkeys(keys)
-    mean = math.fsum(values) / len(values)
-    deviation = math.sqrt(math.fsum((each - mean) ** 2 for each in values) / len(values))
-    figures = [mean, percentile(values, 50), deviation]
+    figures = [statistics.fmean(values), statistics.median(values), statistics.pstdev(values)]
     figures += [percentile(values, rank) for rank in ranks]
     return dict(zip(keys, figures, strict=True))

@@ -1,7 +1,7 @@
 """A deployed model: the one validated form that every file format and Python object becomes."""
 
 import string
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -9,7 +9,8 @@ from tokenway_common.config.engine.options import SamplingDefaults
 from tokenway_common.config.reading.fields import AnyCase, Count, Integer, StrictModel, Text
 from tokenway_common.link import limits
 
-ENGINES = ("native", "vllm", "sglang")
+EngineName = Literal["native", "vllm", "sglang"]
+ENGINES: tuple[EngineName, ...] = get_args(EngineName)
 MAX_REPLICAS = 1024
 Replicas = Annotated[Integer, Field(ge=0, le=MAX_REPLICAS)]
 Seconds = Annotated[float, Field(ge=0, le=1e7)]
@@ -98,7 +99,7 @@ class ModelConfig(StrictModel):
     """A folder, or a repository on the Hugging Face Hub."""
     name: Text | None = None
     """What clients ask for. Default: `served_model_name`, or else `model`."""
-    engine: Annotated[Literal["native", "vllm", "sglang"], AnyCase] = "native"
+    engine: Annotated[EngineName, AnyCase] = "native"
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """The engine's options. A file may give the path of a sidecar instead."""
     python: Text | None = None
