@@ -212,3 +212,12 @@ def test_a_checkpoint_that_is_replaced_while_it_loads_is_refused(tiny, tmp_path,
     options = EngineOptions(kernels="reference", kv_cache_memory_bytes=2**20, num_threads=1)
     with pytest.raises(ServiceError, match="changed while it was loading"):
         load_engine(str(current), ResolvedOptions(options, {}))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_loading_shows_a_progress_bar_on_a_terminal_alone(tiny, capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    options = EngineOptions(kernels="reference", kv_cache_memory_bytes=2**20, num_threads=1)
+    load_engine(str(tiny), ResolvedOptions(options, {}))
+    assert ("100%" in capsys.readouterr().err) == is_terminal
