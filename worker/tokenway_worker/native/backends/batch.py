@@ -28,48 +28,53 @@ class Batch:
     """
     row_starts: Ints
     """Each sequence's first row, and then the number of rows."""
+    has_pending: bool = True
+    """False only if no token id is negative."""
 
     @classmethod
     def of(cls, spans: SequenceOf[Span]) -> "Batch":
+        # Lists, and no arithmetic on arrays: a step leaves NumPy's code cold, and each call slow.
         token_ids: list[int] = []
-        starts = []
+        positions: list[int] = []
+        table_starts: list[int] = []
         row_starts = [0]
         tables: list[array[int]] = []
-        columns = []
+        column = 0
+        has_pending = False
         for span in spans:
             sequence = span.sequence
             if sequence.pending_row is None:
                 token_ids += sequence.tokens[span.start : span.end]
+                positions += range(span.start, span.end)
+                table_starts += [column] * (span.end - span.start)
             else:
                 token_ids.append(-1 - sequence.pending_row)
-            starts.append(span.start)
+                positions.append(span.start)
+                table_starts.append(column)
+                has_pending = True
             row_starts.append(len(token_ids))
             table = sequence.block_tables[0]
             tables.append(table)
-            columns.append(len(table))
-        # Most models have one table, and each further pass over many sequences misses the cache.
+            column += len(table)
         table_count = len(spans[0].sequence.block_tables)
         for number in range(1, table_count):
             tables += [span.sequence.block_tables[number] for span in spans]
-        first_rows = np.array(row_starts, np.int32)
-        lengths = first_rows[1:] - first_rows[:-1]
-        offsets = np.array(starts, np.int32) - first_rows[:-1]
-        widths = np.array(columns, np.int32)
         return cls(
             token_ids=np.array(token_ids, np.int32),
-            positions=np.arange(len(token_ids), dtype=np.int32) + offsets.repeat(lengths),
-            table_starts=(widths.cumsum(dtype=np.int32) - widths).repeat(lengths),
-            blocks=np.frombuffer(bytearray().join(tables), np.int32).reshape(table_count, -1),
-            row_starts=first_rows,
+            positions=np.array(positions, np.int32),
+            table_starts=np.array(table_starts, np.int32),
+            blocks=np.ndarray((table_count, column), np.int32, bytearray().join(tables)),
+            row_starts=np.array(row_starts, np.int32),
+            has_pending=has_pending,
         )
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def known_token_ids(self, latest_sampled: Ints) -> Ints:
-        is_pending = self.token_ids < 0
-        if not is_pending.any():
+        if not self.has_pending:
             return self.token_ids
+        is_pending = self.token_ids < 0
         token_ids = self.token_ids.copy()
         # A failed sampling leaves -1, and its request ends before this row is read.
         token_ids[is_pending] = latest_sampled[-1 - token_ids[is_pending]].clip(0)

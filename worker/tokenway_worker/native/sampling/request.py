@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence as SequenceOf
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
@@ -22,6 +23,8 @@ from tokenway_worker.native.sampling.penalties import Penalties
 from tokenway_worker.native.scheduling.sequence import Sequence
 
 _SMALLEST_TOP_P = 1e-30  # Still above zero in float32.
+_NO_IDS = np.empty(0, np.int32)
+_NO_FLOATS = np.empty(0, np.float32)
 
 
 class Request(Sequence):
@@ -29,6 +32,7 @@ class Request(Sequence):
 
     __slots__ = (
         "grammar",
+        "is_greedy",
         "is_plain",
         "logprobs",
         "max_tokens",
@@ -63,6 +67,7 @@ class Request(Sequence):
         self.penalties = Penalties(job) if Penalties.apply_to(job) else None
         self.is_plain = not (grammar or self.penalties or job.min_tokens)
         """Whether it needs no edits and no mask."""
+        self.is_greedy = job.sampling.temperature < GREEDY_BELOW
         self.row = _row(job.sampling, self.logprobs)
 
     def append(self, token_id: int) -> pb.FinishReason | None:
@@ -97,17 +102,22 @@ def sample_batch(requests: SequenceOf[Request], vocab_size: int) -> SampleBatch:
     settings = bytearray()
     positions: list[int] = []
     special = []
+    needs_noise = False
     for request in requests:
         if not request.is_plain:
             special.append(len(positions))
+        if not request.is_greedy:
+            needs_noise = True
         settings += request.row
         positions.append(len(request.tokens))
     rows = np.frombuffer(settings, ROW)
-    if rows["temperature"].any():
+    if needs_noise:
         seeds = rows["key_low"] | rows["key_high"].astype(np.uint64) << np.uint64(32)
         keys = noise_keys(seeds, np.array(positions, np.uint64))
         rows["key_low"] = keys & np.uint64(2**32 - 1)
         rows["key_high"] = keys >> np.uint64(32)
+    if not special:
+        return _without_edits(rows, vocab_size)
     ids = array("i")
     scales = array("f")
     offsets = array("f")
@@ -139,9 +149,12 @@ def scoring_batch(token_ids: SequenceOf[int], alternatives: int, vocab_size: int
     rows["forced"] = token_ids
     rows["logprobs"] = alternatives
     rows["mask"] = NO_MASK
-    no_floats = np.empty(0, np.float32)
+    return _without_edits(rows, vocab_size)
+
+
+def _without_edits(rows: NDArray[np.void], vocab_size: int) -> SampleBatch:
     no_masks = np.empty((0, _mask_words(vocab_size)), np.int32)
-    return SampleBatch(rows, np.empty(0, np.int32), no_floats, no_floats, no_masks)
+    return SampleBatch(rows, _NO_IDS, _NO_FLOATS, _NO_FLOATS, no_masks)
 
 
 @functools.lru_cache(maxsize=16)
