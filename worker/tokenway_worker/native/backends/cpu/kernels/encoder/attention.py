@@ -1,8 +1,8 @@
 """Attention over all rows of an input. One item is one head of a tile of queries.
 
-Each query has a column of the register tile to itself, from its scores to its result. So keys and
-values are read where their product left them, a softmax needs no sum across lanes, and no bit
-depends on the other queries or inputs. All of it is in float32.
+Each query has a column of the register tile to itself for its scores, and a row for its result. So
+keys and values are read where their product left them, a softmax needs no sum across lanes, and no
+bit depends on the other queries or inputs. All of it is in float32.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,18 @@ from tokenway_worker.native.backends.cpu.kernels.encoder.row_facts import INPUT_
 from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import commit
 from tokenway_worker.native.backends.cpu.simd.compiler import inlined, operation
-from tokenway_worker.native.backends.cpu.simd.elements import write_operand
-from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Number
-from tokenway_worker.native.backends.cpu.simd.target import LANES, TILE_COLUMNS, TILE_ROWS
+from tokenway_worker.native.backends.cpu.simd.elements import store_operand, write_operand
+from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Number, Tile
+from tokenway_worker.native.backends.cpu.simd.target import (
+    LANES,
+    SHORT_TILE_ROWS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+)
 from tokenway_worker.native.backends.cpu.simd.tiles import (
     Rows,
     add_step,
+    prefetch_rows,
     row_address,
     store_tile,
     zero_tile,
@@ -49,7 +55,7 @@ class Heads(NamedTuple):
 
 def scratch_bytes(head_dim: int, max_length: int) -> int:
     """Lines for a head, the softmax's sums and the scores. A tile may spill past their ends."""
-    return _LINE * (head_dim + TILE_ROWS + 1 + max_length + TILE_ROWS)
+    return _LINE * (head_dim + TILE_COLUMNS + 1 + max_length + TILE_ROWS)
 
 
 @operation
@@ -64,29 +70,34 @@ def attend_bidirectionally(element: Element, op: Heads, step: Step, task: Task) 
     queries = Rows(row_address(op.qkv, first_row) + 4 * column, op.qkv.stride)
     keys = Rows(row_address(op.qkv, input_start) + 4 * (width + column), op.qkv.stride)
     values = Rows(keys.address + 4 * width, op.qkv.stride)
-    dimensions = task.scratch  # Of the queries, and later of their results.
-    totals = dimensions + _LINE * (op.head_dim + TILE_ROWS)
+    dimensions = task.scratch
+    results = Rows(task.scratch, 4 * (op.head_dim + TILE_COLUMNS))  # They replace the dimensions.
+    totals = row_address(results, QUERIES)
     scores = totals + _LINE
 
     _load_queries(queries, count, op.head_dim, dimensions)
+    # The processor does not foresee rows so far apart. The next item is mostly the next head.
+    head_bytes = 4 * op.head_dim
+    prefetch_rows(queries.address + head_bytes, queries.stride, count, head_bytes)
     for key in range(0, length, TILE_ROWS):
         some_keys = Rows(row_address(keys, key), keys.stride)
-        _multiply(some_keys, 4, dimensions, op.head_dim, scores + _LINE * key)
-    for lane in range(0, QUERIES, LANES):
+        prefetch_rows(some_keys.address + head_bytes, keys.stride, TILE_ROWS, head_bytes)
+        prefetch_rows(row_address(values, key), values.stride, TILE_ROWS, head_bytes)
+        sums = _multiply(zero_tile(TILE_ROWS), some_keys, 4, Rows(dimensions, _LINE), op.head_dim)
+        store_tile(sums, scores + _LINE * key, _LINE)
+    for lane in range(0, count, LANES):
         _softmax(scores + 4 * lane, length, totals + 4 * lane)
-    for dimension in range(0, op.head_dim, TILE_ROWS):
-        some_dimensions = Rows(values.address + 4 * dimension, 4)
-        _multiply(some_dimensions, values.stride, scores, length, dimensions + _LINE * dimension)
-    for at in range(0, op.head_dim * QUERIES, LANES):
-        store(dimensions, at, load(dimensions, at) * load(totals, at % QUERIES))
+    for dimension in range(0, op.head_dim, TILE_COLUMNS):
+        some_values = Rows(values.address + 4 * dimension, values.stride)
+        some_results = Rows(results.address + 4 * dimension, results.stride)
+        _weigh_values(scores, count, some_values, length, some_results)
 
     if not commit(task.lease):
         return False
     for query in range(count):
         target = row_address(op.target, first_row + query)
-        for dimension in range(op.head_dim):
-            result = read(dimensions, dimension * QUERIES + query)
-            write_operand(element, target, column + dimension, result)
+        source = row_address(results, query)
+        _write_scaled(element, source, read(totals, query), op.head_dim, target, column)
         if head == op.heads - 1:
             for padding in range(-width % LANES):
                 write_operand(element, target, width + padding, 0)
@@ -106,15 +117,14 @@ def _load_queries(queries: Rows, count: int, head_dim: int, lines: int) -> None:
 
 
 @inlined
-def _multiply(left: Rows, step_bytes: int, lines: int, steps: int, target: int) -> None:
-    """A tile's rows of `left`, whose terms lie `step_bytes` apart, times `steps` lines."""
-    tile = zero_tile(TILE_ROWS)
+def _multiply(tile: Tile, left: Rows, step_bytes: int, right: Rows, steps: int) -> Tile:
+    """Add a tile's rows of `left`, whose terms lie `step_bytes` apart, times `steps` rows."""
     for step in range(steps):
-        first = load(lines + step * _LINE, 0)
-        second = load(lines + step * _LINE, QUERIES - LANES)
+        first = load(row_address(right, step), 0)
+        second = load(row_address(right, step), TILE_COLUMNS - LANES)
         terms = left.address + step * step_bytes
         tile = add_step(_FLOAT32, tile, terms, left.stride, first, second)
-    store_tile(tile, target, _LINE)
+    return tile
 
 
 @inlined
@@ -129,3 +139,29 @@ def _softmax(scores: int, length: int, totals: int) -> None:
         sums = sums + weights
         store(scores, key * QUERIES, weights)
     store(totals, 0, splat(1) / sums)
+
+
+@inlined
+def _weigh_values(scores: int, count: int, values: Rows, length: int, results: Rows) -> None:
+    """For each of `count` queries, the weighted sum of a tile's columns of the values."""
+    for query in range(0, count, TILE_ROWS):
+        weights = Rows(scores + 4 * query, 4)
+        target = row_address(results, query)
+        if count - query <= SHORT_TILE_ROWS:
+            short = _multiply(zero_tile(SHORT_TILE_ROWS), weights, _LINE, values, length)
+            store_tile(short, target, results.stride)
+        else:
+            tall = _multiply(zero_tile(TILE_ROWS), weights, _LINE, values, length)
+            store_tile(tall, target, results.stride)
+
+
+@inlined
+def _write_scaled(
+    element: Element, source: int, factor: float, size: int, target: int, column: int
+) -> None:
+    """Write exactly `size` operands, since another thread may write those that follow."""
+    in_vectors = size - size % LANES
+    for at in range(0, in_vectors, LANES):
+        store_operand(element, target, column + at, load(source, at) * splat(factor))
+    for at in range(in_vectors, size):
+        write_operand(element, target, column + at, read(source, at) * factor)

@@ -9,12 +9,11 @@ from tokenway_worker.native.backends.cpu.kernels.encoder.row_facts import TOKEN_
 from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import commit
 from tokenway_worker.native.backends.cpu.simd.compiler import inlined, operation
-from tokenway_worker.native.backends.cpu.simd.elements import operand_exp2, store_operand
+from tokenway_worker.native.backends.cpu.simd.elements import store_operand
 from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Vector
 from tokenway_worker.native.backends.cpu.simd.target import LANES
 from tokenway_worker.native.backends.cpu.simd.tiles import Rows, row_address
 from tokenway_worker.native.backends.cpu.simd.vectors import (
-    LOG2_E,
     first_lanes,
     lane_sum,
     load,
@@ -24,12 +23,18 @@ from tokenway_worker.native.backends.cpu.simd.vectors import (
     store,
 )
 
-# Abramowitz and Stegun's formula 7.1.26, within 1.5e-7: erfc(z) = exp(-z * z) * a polynomial in
-# t = 1 / (1 + p * z). Here z is |x| / sqrt(2), and the result is halved.
-_ERFC_P = 0.3275911 / math.sqrt(2)
-_ERFC_TERMS = tuple(
-    term / 2 for term in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+# Abramowitz and Stegun's formula 7.1.28, within 3e-7: erfc(z) is a polynomial in z to the power of
+# -16. Here z is |x| / sqrt(2). The highest term comes first.
+_ERFC_COEFFICIENTS = (
+    1,
+    7.05230784e-2,
+    4.22820123e-2,
+    9.2705272e-3,
+    1.520143e-4,
+    2.765672e-4,
+    4.30638e-5,
 )
+_ERFC_TERMS = tuple(c / math.sqrt(2) ** n for n, c in enumerate(_ERFC_COEFFICIENTS))[::-1]
 
 
 class Placement(NamedTuple):
@@ -95,16 +100,16 @@ def gelu(element: Element, op: Gelu, step: Step, task: Task) -> bool:
     source = row_address(op.source, task.item)
     target = row_address(op.target, task.item)
     for at in range(0, op.width, LANES):
-        store_operand(element, target, at, _gelu(element, load(source, at)))
+        store_operand(element, target, at, _gelu(load(source, at)))
     return True
 
 
 @inlined
-def _gelu(element: Element, x: Vector) -> Vector:
+def _gelu(x: Vector) -> Vector:
     size = maximum(splat(0) - x, x)
-    t = splat(1) / multiply_add(size, splat(_ERFC_P), splat(1))
-    series = splat(_ERFC_TERMS[0])
+    power = splat(_ERFC_TERMS[0])
     for term in _ERFC_TERMS[1:]:
-        series = multiply_add(series, t, splat(term))
-    tail = series * t * operand_exp2(element, x * x * splat(-LOG2_E / 2))
-    return maximum(splat(0), x) - size * tail
+        power = multiply_add(power, size, splat(term))
+    for _ in range(4):
+        power = power * power
+    return multiply_add(size / power, splat(-0.5), maximum(splat(0), x))

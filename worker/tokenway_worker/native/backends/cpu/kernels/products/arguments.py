@@ -1,16 +1,19 @@
 """The records that describe a product to its kernel."""
 
+import math
 from typing import NamedTuple
 
 from tokenway_worker.native.backends.cpu.kernels import activations
 from tokenway_worker.native.backends.cpu.simd import records
 from tokenway_worker.native.backends.cpu.simd.compiler import inlined
-from tokenway_worker.native.backends.cpu.simd.tiles import (
-    Rows,
-)
+from tokenway_worker.native.backends.cpu.simd.target import TILE_ROWS
+from tokenway_worker.native.backends.cpu.simd.tiles import Rows
 
-ROW_BLOCK = 128
-"""Rows that pass over a panel together. They stay in the second-level cache for the next panel."""
+ROW_BLOCK = math.ceil(128 / TILE_ROWS) * TILE_ROWS
+"""Rows that pass over a panel together. They stay in the second-level cache for the next panel.
+
+They make whole tiles, since a tile takes as long for a padding row as for any other.
+"""
 
 
 class Matrix(NamedTuple):
