@@ -278,7 +278,7 @@ def fp8_attention(card):
 
 def encoder(card):
     x = empty(64, 768)
-    encoding.embed(card, Embeddings(Matrix(x, None), floats(1), floats(1)), ints(3, 64))
+    encoding.embed(card, Embeddings(x, floats(1), floats(1)), ints(3, 64))
     encoding.layer_norm(card, x, LayerNorm(floats(768), floats(768)), 1e-12)
     encoding.attend(card, empty(64, 3 * 768), 12, ints(1, 3))
 

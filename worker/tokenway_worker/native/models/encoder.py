@@ -59,10 +59,10 @@ class _Loader(Generic[Rows, Matrix, Vector]):
         self._weights = weights
         self._ops = ops
 
-    def embeddings(self) -> Embeddings[Matrix, Vector]:
+    def embeddings(self) -> Embeddings[Vector]:
         spec = self._spec
         return Embeddings(
-            words=self._ops.pack_matrix(LinearWeights(self._table("word", spec.vocab_size))),
+            words=self._ops.pack_table(self._table("word", spec.vocab_size)),
             positions=self._vector(self._table("position", spec.position_rows)),
             token_types=self._vector(self._table("token_type", spec.token_types)),
         )

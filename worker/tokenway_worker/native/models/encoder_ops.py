@@ -29,8 +29,9 @@ class EncoderLayout:
 
 
 @dataclass(frozen=True)
-class Embeddings(Generic[Matrix, Vector]):
-    words: Matrix
+class Embeddings(Generic[Vector]):
+    words: Vector
+    """[token, hidden_size], from `pack_table`."""
     positions: Vector
     """[position, hidden_size]"""
     token_types: Vector
@@ -47,10 +48,13 @@ class EncoderOps(Protocol[Rows, Matrix, Vector]):
     def pack_vector(self, values: Tensor) -> Vector:
         """Copy float32 values of any shape, without rounding them."""
 
+    def pack_table(self, rows: Tensor) -> Vector:
+        """Copy rows that are only looked up, rounded to the model's dtype."""
+
     def pack_matrix(self, weights: LinearWeights) -> Matrix:
         """Copy a matrix and its bias, rounded to the model's dtype."""
 
-    def embed_inputs(self, tables: Embeddings[Matrix, Vector]) -> Rows:
+    def embed_inputs(self, tables: Embeddings[Vector]) -> Rows:
         """words[token] + token_types[type] + positions[position]"""
 
     def layer_norm(self, x: Rows, norm: LayerNorm[Vector]) -> Rows:

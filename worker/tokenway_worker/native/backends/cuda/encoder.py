@@ -32,7 +32,10 @@ class CudaEncoderOps(Packing):
         self._inputs = self._upload(np.stack([batch.token_ids, batch.token_types, batch.positions]))
         self._items = self._upload(encoding.list_items(batch.row_starts, self._dtype))
 
-    def embed_inputs(self, tables: Embeddings[Matrix, Tensor]) -> Tensor:
+    def pack_table(self, rows: Tensor) -> Tensor:
+        return self._copy(rows, self._dtype)
+
+    def embed_inputs(self, tables: Embeddings[Tensor]) -> Tensor:
         return encoding.embed(self._card, tables, self._inputs)
 
     def layer_norm(self, x: Tensor, norm: LayerNorm[Tensor]) -> Tensor:

@@ -26,8 +26,11 @@ class ReferenceEncoderOps(TensorWeights):
     def begin_step(self, batch: EncoderBatch) -> None:
         self._batch = batch
 
-    def embed_inputs(self, tables: Embeddings[LinearWeights, Tensor]) -> Tensor:
-        words = tables.words.data[self._indices(self._batch.token_ids)]
+    def pack_table(self, rows: Tensor) -> Tensor:
+        return self.pack_matrix(LinearWeights(rows)).data
+
+    def embed_inputs(self, tables: Embeddings[Tensor]) -> Tensor:
+        words = tables.words[self._indices(self._batch.token_ids)]
         token_types = tables.token_types[self._indices(self._batch.token_types)]
         positions = tables.positions[self._indices(self._batch.positions)]
         return (words + token_types + positions).to(words.dtype)

@@ -34,10 +34,19 @@ class CpuEncoderOps(ProductOps):
         self._layout = layout
         self.record_into(recording)
 
-    def embed_inputs(self, tables: Embeddings[PackedMatrix, Tensor]) -> Buffer:
-        x = self.embed(tables.words, 1.0)
-        op = rowwise.Placement(x.rows, x.width, _rows(tables.positions), _rows(tables.token_types))
-        self._recording.add("embedding", rowwise.add_type_and_position, op)
+    def pack_table(self, rows: Tensor) -> Tensor:
+        return self._arena.zeros(self._dtype, *rows.shape).copy_(rows)
+
+    def embed_inputs(self, tables: Embeddings[Tensor]) -> Buffer:
+        x = self._buffer(torch.float32, self._layout.spec.hidden_size)
+        op = rowwise.Lookup(
+            target=x.rows,
+            width=x.width,
+            words=_rows(tables.words),
+            positions=_rows(tables.positions),
+            token_types=_rows(tables.token_types),
+        )
+        self._recording.add("embedding", rowwise.embed_input, op)
         return x
 
     def layer_norm(self, x: Buffer, norm: LayerNorm[Tensor]) -> Buffer:

@@ -48,6 +48,11 @@ def read_element(builder: IRBuilder, element: Element, base: Value, index: Value
     return _load(builder, element.stored, base, index, F32)
 
 
+@emits(Element, int, int, returns=Vector)
+def load_elements(builder: IRBuilder, element: Element, base: Value, index: Value) -> Value:
+    return _load(builder, element.stored, base, index, FLOATS)
+
+
 @emits(Element, int, int, float, returns=NOTHING)
 def write_element(
     builder: IRBuilder, element: Element, base: Value, index: Value, x: Value

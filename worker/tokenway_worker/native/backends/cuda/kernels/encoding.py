@@ -17,7 +17,6 @@ from tokenway_worker.native.backends.cuda.cards.interface import Card
 from tokenway_worker.native.backends.cuda.kernels.chaining import await_inputs
 from tokenway_worker.native.backends.cuda.kernels.rowwise import row_tile
 from tokenway_worker.native.backends.cuda.kernels.softmax import LOG2_E, add_keys, average, no_keys
-from tokenway_worker.native.backends.cuda.kernels.weights import Matrix
 from tokenway_worker.native.models.encoder_ops import Embeddings, LayerNorm
 
 _ITEM_WORDS = tl.constexpr(3)
@@ -50,16 +49,16 @@ def _embed_kernel(
     tl.store(result + row * WIDTH + column, total.to(result.dtype.element_ty), present)
 
 
-def embed(card: Card, tables: Embeddings[Matrix, Tensor], inputs: Tensor) -> Tensor:
+def embed(card: Card, tables: Embeddings[Tensor], inputs: Tensor) -> Tensor:
     """Add up each row's embeddings. `inputs` is [tokens, token types, positions][row]."""
     rows = inputs.shape[1]
-    result = tables.words.weight.new_empty(rows, tables.words.depth)
-    tile = row_tile(tables.words.depth)
+    result = tables.words.new_empty(rows, tables.words.shape[1])
+    tile = row_tile(tables.words.shape[1])
     card.launch(
         _embed_kernel,
         (triton.cdiv(rows, tile["ROWS"]),),
         inputs=inputs,
-        words=tables.words.weight,
+        words=tables.words,
         token_types=tables.token_types,
         positions=tables.positions,
         result=result,

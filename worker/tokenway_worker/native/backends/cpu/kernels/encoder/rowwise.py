@@ -9,7 +9,7 @@ from tokenway_worker.native.backends.cpu.kernels.encoder.row_facts import TOKEN_
 from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import commit
 from tokenway_worker.native.backends.cpu.simd.compiler import inlined, operation
-from tokenway_worker.native.backends.cpu.simd.elements import store_operand
+from tokenway_worker.native.backends.cpu.simd.elements import load_elements, store_operand
 from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Vector
 from tokenway_worker.native.backends.cpu.simd.target import LANES
 from tokenway_worker.native.backends.cpu.simd.tiles import Rows, row_address
@@ -37,9 +37,10 @@ _ERFC_COEFFICIENTS = (
 _ERFC_TERMS = tuple(c / math.sqrt(2) ** n for n, c in enumerate(_ERFC_COEFFICIENTS))[::-1]
 
 
-class Placement(NamedTuple):
+class Lookup(NamedTuple):
     target: Rows
     width: int
+    words: Rows
     positions: Rows
     token_types: Rows
 
@@ -59,14 +60,15 @@ class Gelu(NamedTuple):
 
 
 @operation
-def add_type_and_position(element: Element, op: Placement, step: Step, task: Task) -> bool:
+def embed_input(element: Element, op: Lookup, step: Step, task: Task) -> bool:
     if not commit(task.lease):
         return False
     target = row_address(op.target, task.item)
+    word = row_address(op.words, step.token_ids[task.item])
     token_type = row_address(op.token_types, step.blocks[TOKEN_TYPE, task.item])
     position = row_address(op.positions, step.positions[task.item])
     for at in range(0, op.width, LANES):
-        total = load(target, at) + load(token_type, at) + load(position, at)
+        total = load_elements(element, word, at) + load(token_type, at) + load(position, at)
         store(target, at, first_lanes(total, op.width - at, splat(0)))
     return True
 
