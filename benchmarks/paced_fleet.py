@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,14 +18,16 @@ class PacedFleet(NamedTuple):
 
 
 @contextlib.contextmanager
-def paced_fleet(step_seconds: float, workers: int = 1) -> Iterator[PacedFleet]:
+def paced_fleet(
+    step_seconds: float, workers: int = 1, router_env: Mapping[str, str] | None = None
+) -> Iterator[PacedFleet]:
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
         ports = [free_port() for _ in range(workers)]
         paced = processes.start(
             sys.executable, "-m", "benchmarks.paced_worker", step_seconds, *ports
         )
         paced.grpc = f"127.0.0.1:{ports[0]}"
-        router = processes.router([f"127.0.0.1:{port}" for port in ports])
+        router = processes.router([f"127.0.0.1:{port}" for port in ports], env=router_env)
         paced.wait_for(lambda: len(router.events("worker joined")) == workers)
         yield PacedFleet(router, paced)
 

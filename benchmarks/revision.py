@@ -4,14 +4,13 @@ Where a worker's memory lands changes its speed by a few percent, so both are st
 """
 
 import argparse
-import os
-import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import uvloop
 
+from benchmarks.earlier_revision import unpack_revision
 from benchmarks.processes import Process, Processes
 from benchmarks.spread import median_and_range
 from benchmarks.workloads import NO_SPECULATION, SMALL, WARM_UP, WORKLOADS, Workload
@@ -19,7 +18,6 @@ from tokenway_tools.bench.serving import measure_and_save
 from tokenway_tools.cli.main import build_parser
 from tokenway_tools.tables import print_table
 
-_PACKAGES = ("sdk", "common", "router", "worker", "tools")
 _PAIRS = {"single": 10, "batch": 1, "long": 1}
 """For each start. `single` goes request by request, since the machine drifts within seconds."""
 
@@ -35,8 +33,7 @@ def _speed(server: Process, workload: Workload) -> float:
     return float(result["output_throughput"])
 
 
-def _serve_revision(processes: Processes, tree: Path) -> Process:
-    env = {"PYTHONPATH": os.pathsep.join(str(tree / name) for name in _PACKAGES)}
+def _serve_revision(processes: Processes, tree: Path, env: dict[str, str]) -> Process:
     speculates = (tree / "worker/tokenway_worker/native/speculation").exists()
     flags = NO_SPECULATION if speculates else ()
     return processes.serve(SMALL, "--dtype", "bfloat16", *flags, env=env)
@@ -60,12 +57,11 @@ def main() -> None:
     ratios: dict[str, list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         tree = Path(name)
-        archive = subprocess.check_output(["git", "archive", args.revision])
-        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+        env = unpack_revision(args.revision, tree)
         for start in range(args.starts):
             with Processes(tree) as processes:
                 ours = processes.serve(SMALL, "--dtype", "bfloat16", *NO_SPECULATION)
-                theirs = _serve_revision(processes, tree)
+                theirs = _serve_revision(processes, tree, env)
                 for server in (ours, theirs):
                     _speed(server, WARM_UP)
                 for workload in args.workloads:

@@ -2,18 +2,23 @@
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import uvloop
 
+from benchmarks.earlier_revision import unpack_revision
 from benchmarks.paced_fleet import paced_fleet, request
 from benchmarks.processes import Process
+from benchmarks.spread import median_and_range
 from tokenway.transport import open_async_channel
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
@@ -150,11 +155,49 @@ async def scaling() -> Figures:
         yield f"Router CPU with 10 times the {name}", figure
 
 
+async def beside(revision: str, pairs: int) -> Figures:
+    """Tokens for each CPU-second, over those of an earlier revision's router."""
+    with tempfile.TemporaryDirectory() as tree:
+        theirs = unpack_revision(revision, Path(tree))
+        # Two fleets share the cores, so `Generate` goes at half the pace at which none merge.
+        for name, send, step_seconds, output in (
+            ("Generate", _generate, 0.1, 100),
+            ("GenerateMany", _generate_many, 0.02, 500),
+        ):
+            load = _Load(streams=256, prompt=128, output=output)
+            ratios = []
+            for pair in range(pairs):
+                envs = [{}, theirs] if pair % 2 else [theirs, {}]
+                costs = await _costs_at_once(envs, step_seconds, load, send)
+                ratios.append(costs[envs.index(theirs)] / costs[envs.index({})])
+            yield f"{name}, over {revision}", median_and_range(ratios, ".3f")
+
+
+async def _costs_at_once(
+    router_envs: list[dict[str, str]], step_seconds: float, load: _Load, send: Send
+) -> list[float]:
+    """Each router's CPU-seconds. Their steps alternate, since the machine drifts within seconds."""
+
+    async def in_turn(turn: int, router: Process) -> float:
+        await asyncio.sleep(turn * step_seconds / len(router_envs))
+        return (await _cost(router, load, send)).cpu_seconds
+
+    with contextlib.ExitStack() as stack:
+        fleets = [stack.enter_context(paced_fleet(step_seconds, 1, env)) for env in router_envs]
+        return await asyncio.gather(*(in_turn(i, fleet.router) for i, fleet in enumerate(fleets)))
+
+
 async def _main() -> None:
     parts = {part.__name__: part for part in (tokens, latency, memory, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    rows = [row for name in parser.parse_args().only async for row in parts[name]()]
+    parser.add_argument("--beside", metavar="REVISION", help="only compare with this revision")
+    parser.add_argument("--pairs", type=int, default=10)
+    args = parser.parse_args()
+    if args.beside:
+        rows = [row async for row in beside(args.beside, args.pairs)]
+    else:
+        rows = [row for name in args.only async for row in parts[name]()]
     print_table(("Figure", "Value"), rows)
 
 

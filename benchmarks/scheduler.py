@@ -13,13 +13,14 @@ import torch
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
+from tokenway_common.service.garbage_collector import calm_garbage_collector
 from tokenway_tools.tables import print_table
 from tokenway_worker.native.arrays import Ints
 from tokenway_worker.native.backends.batch import Batch
 from tokenway_worker.native.backends.interface import Runner
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.spec import ModelSpec
-from tokenway_worker.native.runner.stepper import Stepper, calm_garbage_collector
+from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.interface import SampleBatch, Sampled
 from tokenway_worker.native.sampling.request import Request
 from tokenway_worker.native.scheduling.block_pool import BlockPool

@@ -12,12 +12,13 @@ from benchmarks.gpu.plan import Decode, Plan, Prefill, Setting
 from benchmarks.gpu.results import editing, record
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
+from tokenway_common.service.garbage_collector import calm_garbage_collector
 from tokenway_worker.native.adapters.weights import random_weights
 from tokenway_worker.native.backends.cuda.runner import CudaRunner
 from tokenway_worker.native.backends.interface import Runner
 from tokenway_worker.native.models.decoder import DecoderBuilder
 from tokenway_worker.native.models.layout import Layout
-from tokenway_worker.native.runner.stepper import Stepper, calm_garbage_collector
+from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.request import Request
 from tokenway_worker.native.scheduling.hybrid_scheduler import make_scheduler
 from tokenway_worker.native.scheduling.limits import SchedulerLimits

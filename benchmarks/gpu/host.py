@@ -14,13 +14,14 @@ import torch
 
 from benchmarks.gpu.engine import BLOCK_SIZE, add_requests
 from benchmarks.gpu.plan import SHAPES, Decode
+from tokenway_common.service.garbage_collector import calm_garbage_collector
 from tokenway_tools.tables import print_table
 from tokenway_worker.native.backends.cuda.cards.interface import Card, Work
 from tokenway_worker.native.backends.cuda.runner import CudaRunner
 from tokenway_worker.native.backends.cuda.tuning.forms import FixedForms
 from tokenway_worker.native.models.decoder import Decoder
 from tokenway_worker.native.models.layout import Layout
-from tokenway_worker.native.runner.stepper import Stepper, calm_garbage_collector
+from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.scheduling.block_pool import BlockPool
 from tokenway_worker.native.scheduling.limits import SchedulerLimits
 from tokenway_worker.native.scheduling.scheduler import Scheduler

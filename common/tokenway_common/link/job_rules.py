@@ -114,8 +114,9 @@ def check_prompt_length(length: int, max_model_len: int) -> None:
 
 def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int) -> None:
     if token_ids:
-        _check_range(name, min(token_ids), 0, vocab_size - 1)
-        _check_range(name, max(token_ids), 0, vocab_size - 1)
+        listed = token_ids[:]  # A message makes its numbers anew for each pass over them.
+        _check_range(name, min(listed), 0, vocab_size - 1)
+        _check_range(name, max(listed), 0, vocab_size - 1)
 
 
 def check_count(name: str, count: int, limit: int) -> None:

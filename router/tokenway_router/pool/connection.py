@@ -25,6 +25,8 @@ MAX_BACKOFF_SECONDS = 0.5
 _FIRST_BACKOFF_SECONDS = 0.025
 _DUPLICATE_BACKOFF_SECONDS = 2.0
 _TICK_SECONDS = 0.25
+_GATHER_SECONDS = 0.002
+"""Commands gather this long after a write. In a burst, a message costs more than a request does."""
 
 
 class Members(Protocol):
@@ -179,3 +181,4 @@ async def _write_commands(worker: WorkerView, stream: Stream) -> None:
     with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
         while True:
             await stream.write(await worker.commands.take())
+            await asyncio.sleep(_GATHER_SECONDS)

@@ -76,11 +76,11 @@ def _prepare_each(
     prompts = []
     for request in requests:
         prepared = prepare(request, version, tenant, state)
-        if state is None:
-            prepared.state.version = version.id
-            prepared.state.request_digest = resuming.settings_digest(request)
         transcript = Transcript(prepared)
-        transcript.replay(request.resume.token_ids)
+        if state is None:
+            prepared.state.request_digest = resuming.settings_digest(request)
+        else:
+            transcript.replay(request.resume.token_ids)
         is_open_ended = not request.stopping.HasField("max_tokens")
         prompts.append(Prompt(prepared, transcript, is_open_ended))
     return prompts

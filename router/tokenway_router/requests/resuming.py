@@ -33,12 +33,13 @@ def settings_digest(request: pb.GenerateRequest) -> bytes:
     sampling.ClearField("logit_bias")  # Protobuf does not fix the order of a map.
     parts = (sampling, request.stopping, request.constraint, request.chat.tool_choice)
     content = [part.SerializeToString() for part in parts]
-    edits = pb.GenerateRequest(
-        allowed_token_ids=request.allowed_token_ids,
-        bad_words=request.bad_words,
-        keep_special_tokens=request.keep_special_tokens,
-    )
-    if edits.ByteSize():  # Otherwise the digest is the one that every release computes.
+    # Without these, the digest is the one that every release computes.
+    if request.allowed_token_ids or request.bad_words or request.keep_special_tokens:
+        edits = pb.GenerateRequest(
+            allowed_token_ids=request.allowed_token_ids,
+            bad_words=request.bad_words,
+            keep_special_tokens=request.keep_special_tokens,
+        )
         content.append(edits.SerializeToString())
     biases = sorted(request.sampling.logit_bias.items())
     return hashlib.sha256(repr((content, biases)).encode()).digest()[:8]

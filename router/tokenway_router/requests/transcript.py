@@ -113,22 +113,18 @@ class Transcript:
         self._extra().resume_state = resume_state
 
     def take(self, into: Events, request_id: str) -> bool:
-        """Write what is new into `into`, and return whether more is waiting.
-
-        Spelling a prompt's logprobs is slow, so each call does only one delta of them.
-        """
-        while self._sealed:
-            delta = self._sealed.popleft()
-            for logprobs in delta.prompt_logprobs:
-                self._spelled(logprobs)
-            into.add(request_id=request_id, delta=delta)
-            if delta.prompt_logprobs:
-                return bool(self._sealed) or self._has_news()
-        if self._taken < len(self.token_ids) or self._has_news():  # The first is the usual case.
-            # Writing in place is much cheaper than building a message and copying it.
-            event = into.add()
-            event.request_id = request_id
-            self._seal(event.delta)
+        """Write what is new into `into`, and return whether more is waiting."""
+        is_one_token = self._taken + 1 == len(self.token_ids)
+        if not is_one_token or self._sealed or self._parts or self._extras is not None:
+            return self._take_any(into, request_id)
+        # Writing in place, field by field, is much cheaper than building a message and copying it.
+        event = into.add()
+        event.request_id = request_id
+        delta = event.delta
+        delta.text = self._text
+        delta.token_ids.append(self.token_ids[-1])
+        self._taken += 1
+        self._text = ""
         return False
 
     def drop_untaken(self) -> bool:
@@ -137,6 +133,19 @@ class Transcript:
         self._sealed.clear()
         self._seal(pb.Delta())
         return had_news
+
+    def _take_any(self, into: Events, request_id: str) -> bool:
+        """Spelling a prompt's logprobs is slow, so each call does only one delta of them."""
+        while self._sealed:
+            delta = self._sealed.popleft()
+            for logprobs in delta.prompt_logprobs:
+                self._spelled(logprobs)
+            into.add(request_id=request_id, delta=delta)
+            if delta.prompt_logprobs:
+                return bool(self._sealed) or self._has_news()
+        if self._has_news():
+            self._seal(into.add(request_id=request_id).delta)
+        return False
 
     def _has_news(self) -> bool:
         has_ids = self._taken < len(self.token_ids)
@@ -230,12 +239,8 @@ class Transcript:
         if self._extras is not None:
             delta.MergeFrom(self._extras)
             self._extras = None
-        count = len(self.token_ids)
-        if count == self._taken + 1:  # The usual case, for which `extend` is slow.
-            delta.token_ids.append(self.token_ids[-1])
-        else:
-            delta.token_ids.extend(self.token_ids[self._taken :])
-        self._taken = count
+        delta.token_ids.extend(self.token_ids[self._taken :])
+        self._taken = len(self.token_ids)
         self._text = ""
         return delta
 

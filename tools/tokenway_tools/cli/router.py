@@ -9,6 +9,7 @@ from typing import Protocol
 
 import uvloop
 
+from tokenway_common.service.garbage_collector import calm_garbage_collector
 from tokenway_common.service.lifecycle import termination_event
 from tokenway_common.service.logs import configure_logging
 from tokenway_router.app import RouterServer
@@ -59,6 +60,7 @@ async def _serve(settings: RouterSettings, args: argparse.Namespace) -> None:
         configuration.attach(server)
         on_hangup(lambda: configuration.reload().add_done_callback(_already_logged))
         gc.freeze()  # Later collections need not walk all that was imported.
+        calm_garbage_collector()
         await stop.wait()
         await server.drain()
 

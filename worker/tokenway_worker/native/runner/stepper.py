@@ -1,6 +1,5 @@
 """The engine's step: plan, forward, commit the previous step, sample."""
 
-import gc
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,8 +21,6 @@ from tokenway_worker.native.sampling.rows import SampleRows, scoring_batch
 from tokenway_worker.native.scheduling.scheduler import Plan, Scheduler
 from tokenway_worker.native.scheduling.sequence import Span
 from tokenway_worker.native.speculation.speculator import Speculator
-
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass(slots=True)
@@ -47,14 +44,6 @@ class _Launched:
     """The remaining rows, which belong to spans with a draft."""
     wait: Callable[[], Sampled] | None = None
     scorings: list[_Scoring] = field(default_factory=list)
-
-
-def calm_garbage_collector() -> None:
-    """Keep the objects of a large step from setting off collections, which stall every stream.
-
-    By default 700 new objects start one, and then the step's own objects age until all is searched.
-    """
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 class Stepper:

@@ -14,6 +14,7 @@ from tokenway.errors import ConfigError, printable
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.config.engine.sidecar import ResolvedOptions
 from tokenway_common.link import worker_pb2 as link
+from tokenway_common.service.garbage_collector import calm_garbage_collector
 from tokenway_worker.checkpoint import files
 from tokenway_worker.checkpoint.text_assets import load_text_assets
 from tokenway_worker.engines.interface import Engine
@@ -23,7 +24,7 @@ from tokenway_worker.native.adapters.stepper import AdapterStepper, DeviceSlots
 from tokenway_worker.native.engine import NativeEngine
 from tokenway_worker.native.models.registry import read_spec
 from tokenway_worker.native.pooling.checkpoint import is_pooling_model, read_pooling_model
-from tokenway_worker.native.runner.stepper import Stepper, calm_garbage_collector
+from tokenway_worker.native.runner.stepper import Stepper
 from tokenway_worker.native.sampling.grammar import GrammarCompiler
 from tokenway_worker.native.scheduling.hybrid_scheduler import make_scheduler
 from tokenway_worker.native.startup.description import describe

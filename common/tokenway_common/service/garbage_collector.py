@@ -1,0 +1,13 @@
+"""Keeping Python's garbage collector out of the way of streams."""
+
+import gc
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
+
+def calm_garbage_collector() -> None:
+    """Keep the objects of a large step from setting off collections, which stall every stream.
+
+    By default 700 new objects start one, and then the step's own objects age until all is searched.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
