@@ -7,6 +7,7 @@ from grpc import StatusCode
 
 from tokenway.errors import TokenwayError
 from tokenway_common.link import limits
+from tokenway_common.service.garbage_collector import release_frames
 from tokenway_common.service.tracing import Span
 from tokenway_router.metrics import AnswerFacts, RouterMetrics
 
@@ -65,6 +66,7 @@ class Report:
             "migrations": self.migrations,
         }
         if error:
+            release_frames(error)
             facts["reason"] = error.reason.value
         if self._first_token_seconds is not None:
             facts["prompt_tokens"] = prompt_tokens

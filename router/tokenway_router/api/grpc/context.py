@@ -1,5 +1,6 @@
 """Reading a gRPC call's metadata, and ending the call with an error."""
 
+import asyncio
 import urllib.parse
 from typing import Any, NoReturn
 
@@ -7,6 +8,7 @@ import grpc
 
 from tokenway.errors import TokenwayError, printable
 from tokenway.transport import FIELD_KEY, PUSHBACK_KEY, REASON_KEY
+from tokenway_common.service.garbage_collector import release_frames
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -29,7 +31,13 @@ async def abort(context: Context, error: TokenwayError, request_id: str = "-") -
         trailers.append((FIELD_KEY, _encoded(error.field)))
     if error.retry_after:
         trailers.append((PUSHBACK_KEY, str(round(1000 * error.retry_after))))
-    await context.abort(error.code, printable(error.message)[:_MESSAGE_LENGTH], tuple(trailers))
+    release_frames(error)
+    try:
+        await context.abort(error.code, printable(error.message)[:_MESSAGE_LENGTH], tuple(trailers))
+    except grpc.aio.AbortError as aborted:
+        # gRPC keeps this one, which has yet to pass through the handler.
+        asyncio.get_running_loop().call_soon(release_frames, aborted)
+        raise
     raise AssertionError("abort always raises")
 
 

@@ -7,6 +7,7 @@ from aiohttp import typedefs, web
 
 from tokenway.errors import Reason, TokenwayError, invalid, quoted
 from tokenway_common.link import limits
+from tokenway_common.service.garbage_collector import release_frames
 from tokenway_router.api.http import cors
 from tokenway_router.api.http.errors import ErrorFormat, error_response
 from tokenway_router.api.http.exchange import Exchange, Handler, Route
@@ -66,6 +67,7 @@ class Application:
         path = exchange.request.path
         if not (exchange.has_submitted or path in PATHS_WITHOUT_KEY):
             self._router.record_refusal(exchange.tenant, error, exchange.request_id)
+        release_frames(error)
         reply = self._error_format_for(path)(error)
         if status:
             reply = reply._replace(status=status)

@@ -40,10 +40,6 @@ class BodyReader:
             if len(content) <= _INLINE_BYTES:
                 return _parse(content, translate)
             return await self._executor.run(len(content), _parse, content, translate, tenant=tenant)
-        except TokenwayError as error:
-            # Its frames hold copies of the body, in a cycle that only a full collection frees.
-            error.__context__ = None
-            raise error.with_traceback(None) from None
         finally:
             self._held_bytes[tenant] -= len(content)
 

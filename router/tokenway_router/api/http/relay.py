@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from tokenway.errors import TokenwayError
+from tokenway_common.service.garbage_collector import release_frames
 from tokenway_router.api.http.reply import Reply
 from tokenway_router.api.http.writing import EVENT_STREAM_HEADERS
 from tokenway_router.requests.call import Call
@@ -46,6 +47,8 @@ class Relay:
         await response.prepare(request)
         if error is None:
             error = await self._write_events(response, heartbeat_seconds)
+        if error is not None:
+            release_frames(error)
         await response.write_eof(self._reply.take_events() + self._reply.last_events(error))
         return response
 

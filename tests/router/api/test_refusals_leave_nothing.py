@@ -1,0 +1,100 @@
+"""A failed request is freed at once.
+
+The garbage collector counts objects and not bytes, so it would let hundreds of large ones pile up.
+"""
+
+import asyncio
+import contextlib
+import gc
+import types
+
+import grpc
+import pytest
+
+from tests.support.engines import Scripted
+from tests.support.fleet import events, is_at_baseline, until
+from tests.support.scripted_pooling import ScriptedPooling
+from tokenway.v1 import inference_pb2 as pb
+
+LONG = "a " * 30_000
+CHAT = {"model": "tiny", "messages": [{"role": "user", "content": LONG}]}
+BODIES = {
+    "too long": ("/v1/chat/completions", CHAT),
+    "too long for a stream": ("/v1/chat/completions", CHAT | {"stream": True}),
+    "too long for a response": ("/v1/responses", {"model": "tiny", "input": LONG, "stream": True}),
+    "an invalid field": ("/v1/chat/completions", CHAT | {"temperature": "hot"}),
+    "an unknown model": ("/v1/messages", CHAT | {"model": "other", "max_tokens": 1}),
+    "too long to embed": ("/v1/embeddings", {"model": "embedder", "input": LONG}),
+    "unknown ids": ("/detokenize", {"model": "tiny", "tokens": [10**9] * 10_000}),
+}
+TOO_LONG = pb.GenerateRequest(model="tiny", prompt=LONG, request_id="a")
+CALLS = {
+    "Generate": lambda stub: events(stub, TOO_LONG),
+    "Embed": lambda stub: stub.Embed(pb.EmbedRequest(model="embedder", inputs=[{"text": LONG}])),
+    "Tokenize": lambda stub: stub.Tokenize(pb.TokenizeRequest(model="other", prompt=LONG)),
+}
+
+
+@pytest.fixture
+async def served(fleet):
+    return await fleet.serving(
+        Scripted(hold_at=1, max_model_len=64), ScriptedPooling(name="embedder")
+    )
+
+
+@contextlib.asynccontextmanager
+async def leaving_no_frames(served):
+    """Fails if only the collector can free a frame of the router, with all its variables."""
+    gc.collect()
+    gc.disable()
+    try:
+        async with asyncio.timeout(10):
+            yield
+        await served.list_models()  # gRPC holds on to a call until the next one.
+        await until(lambda: is_at_baseline(served.server, *served.workers))
+        await asyncio.sleep(0.01)
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        codes = [each.f_code for each in gc.garbage if isinstance(each, types.FrameType)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
+    assert [code.co_qualname for code in codes if "tokenway_router" in code.co_filename] == []
+
+
+@pytest.mark.parametrize("name", BODIES)
+async def test_over_http(fleet, served, name):
+    path, body = BODIES[name]
+    http = await fleet.http(served.server)
+    async with leaving_no_frames(served):
+        assert "error" in await (await http.post(path, json=body)).text()
+
+
+@pytest.mark.parametrize("method", CALLS)
+async def test_over_grpc(fleet, served, method):
+    stub = fleet.stub(served.server)
+    async with leaving_no_frames(served):
+        with pytest.raises(grpc.aio.AioRpcError):
+            await CALLS[method](stub)
+
+
+async def test_among_many(fleet, served):
+    call = fleet.stub(served.server).GenerateMany()
+    async with leaving_no_frames(served):
+        await call.write(pb.GenerateManyRequest(generate=TOO_LONG))
+        assert (await call.read()).responses[0].HasField("failed")
+        await call.done_writing()
+
+
+async def test_after_a_cancel(fleet, served):
+    stub = fleet.stub(served.server)
+    http = await fleet.http(served.server)
+    async with leaving_no_frames(served):
+        call = stub.Generate(
+            pb.GenerateRequest(model="tiny", prompt="a", stopping={"max_tokens": 9})
+        )
+        await call.read()
+        call.cancel()
+        body = {"model": "tiny", "prompt": "a", "max_tokens": 9, "stream": True}
+        (await http.post("/v1/completions", json=body)).close()
