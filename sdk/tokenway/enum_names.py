@@ -1,5 +1,6 @@
 """The words that stand for the protocol's enums in Python, HTTP, logs and metrics."""
 
+from tokenway.errors import invalid
 from tokenway.v1 import inference_pb2 as pb
 
 TOOL_MODES = {
@@ -15,6 +16,8 @@ _AS_MANY_AS_FIT = -1
 def truncation_of(tokens: int | None, side: str | None) -> pb.Truncation | None:
     """What the options `truncate_prompt_tokens` and `truncation_side` ask for."""
     if tokens is None:
+        if side is not None:
+            raise invalid("truncation_side needs truncate_prompt_tokens", field="truncation_side")
         return None
     truncation = pb.Truncation()
     if tokens != _AS_MANY_AS_FIT:

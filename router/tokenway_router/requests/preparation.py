@@ -190,6 +190,8 @@ def _new_job(request: pb.GenerateRequest, model: ModelVersion, tenant: Tenant) -
     )
     if request.HasField("logprobs"):
         job.logprobs = request.logprobs
+    if request.prompt_ranks and not request.HasField("prompt_logprobs"):
+        raise invalid("prompt_ranks needs prompt_logprobs", field="prompt_ranks")
     if request.HasField("prompt_logprobs") and not request.resume.token_ids:
         job.prompt_logprobs = request.prompt_logprobs
         # HTTP always asks for ranks, so a model whose engine has none still gives its logprobs.

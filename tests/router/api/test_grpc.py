@@ -11,6 +11,7 @@ from tests.support.fleet import is_at_baseline, until
 from tokenway import Answer, Client, Reason, TokenwayError
 from tokenway.v1 import inference_pb2 as pb
 from tokenway.v1.inference_pb2_grpc import InferenceServiceStub
+from tokenway_router.api.grpc import services
 from tokenway_router.text.tokenizing.vocabulary import Vocabulary
 
 CHAT = [{"role": "user", "content": "the fox"}]
@@ -272,6 +273,19 @@ async def test_each_request_of_a_call_ends_once_and_leaves_the_others_alone(flee
     assert sorted(ends) == [("bad", 3), ("late", 4), ("left", 1), ("ok", 0)]
     assert len(answer.token_ids) == 5
     await until(lambda: is_at_baseline(client.server, *client.workers))
+
+
+async def test_a_call_at_its_limit_of_open_requests_can_still_cancel(fleet, monkeypatch):
+    monkeypatch.setattr(services, "_MAX_OPEN_PER_CALL", 2)
+    engine = Scripted(hold_at=0)
+    client = await fleet.serving(engine)
+    call = fleet.stub(client.server).GenerateMany()
+    await call.write(generate("a"))
+    await call.write(generate("b"))
+    await until(lambda: len(engine.active) == 2)
+    await call.write(pb.GenerateManyRequest(cancel={"request_id": "a"}))
+    await until(lambda: len(engine.active) == 1)
+    call.cancel()
 
 
 async def test_reusing_a_running_id_ends_the_call(fleet):

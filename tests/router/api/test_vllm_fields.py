@@ -119,6 +119,14 @@ async def test_truncation_keeps_the_end_and_leaves_room_for_the_answer(reciting)
         assert refusal["error"]["field"] == "truncate_prompt_tokens"
 
 
+async def test_a_side_to_truncate_without_a_length_is_refused(reciting):
+    service = await reciting()
+    refusal = await post(service, "/v1/completions", 400, truncation_side="left")
+    assert refusal["error"]["field"] == "truncation_side"
+    with pytest.raises(TokenwayError, match="needs truncate_prompt_tokens"):
+        await service.grpc.generate("a", truncation_side="left")
+
+
 async def test_special_tokens_and_stops_appear_only_when_asked(reciting):
     service = await reciting("a<s>b.c")
     cases = [

@@ -1,5 +1,8 @@
 """Which workers get a job that asks for the ranks of its prompt's tokens."""
 
+import grpc
+import pytest
+
 from tests.support.engines import Scripted
 from tests.support.fleet import choose_next, events
 from tokenway.v1 import inference_pb2 as pb
@@ -18,6 +21,12 @@ async def test_it_passes_over_a_worker_that_would_overlook_the_field(fleet):
     await events(fleet.stub(client.server), REQUEST)
     assert not older.engine.jobs
     assert newer.engine.jobs[0].prompt_ranks
+
+
+async def test_ranks_without_the_logprobs_that_hold_them_are_refused(fleet):
+    client = await fleet.serving(Scripted([]))
+    with pytest.raises(grpc.aio.AioRpcError, match="prompt_ranks needs prompt_logprobs"):
+        await events(fleet.stub(client.server), pb.GenerateRequest(prompt="a", prompt_ranks=True))
 
 
 async def test_it_runs_without_ranks_where_no_worker_has_them(fleet):

@@ -201,7 +201,7 @@ class _CommandReader:
         try:
             while isinstance(command := await self._context.read(), pb.GenerateManyRequest):
                 # A client that sends and never reads is slowed down, not buffered for.
-                while len(self._call.generations) >= _MAX_OPEN_PER_CALL and not self.has_ended:
+                while self._is_full() and not (self.has_ended or command.HasField("cancel")):
                     self.has_room.clear()
                     await self.has_room.wait()
                 if self.has_ended:
@@ -213,6 +213,9 @@ class _CommandReader:
             self.error = invalid("a message could not be read")
         self.has_ended = True
         self._call.wake()
+
+    def _is_full(self) -> bool:
+        return len(self._call.generations) >= _MAX_OPEN_PER_CALL
 
     def _obey(self, command: pb.GenerateManyRequest) -> None:
         running = self._call.generations
