@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenway_worker.native.backends.cpu.kernels import activations
 from tokenway_worker.native.backends.cpu.kernels.encoder import attention, row_facts, rowwise
 from tokenway_worker.native.backends.cpu.kernels.step import TILES, Step
 from tokenway_worker.native.backends.cpu.runtime.attention import NO_TILING
@@ -62,12 +63,8 @@ class CpuEncoderOps(ProductOps):
         return x
 
     def gelu_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        product = self.linear(x, matrix)
-        result = product
-        if self._operand is not torch.float32:
-            result = self._buffer(self._operand, product.width)
-        op = rowwise.Gelu(product.rows, result.rows, product.width)
-        self._recording.add("gelu", rowwise.gelu, op)
+        result = self._buffer(self._operand, matrix.outputs)
+        self._multiply("gelu linear", x, matrix, result, activation=activations.GELU)
         return result
 
     def bidirectional_attention(self, qkv: Buffer) -> Buffer:

@@ -1,6 +1,5 @@
 """An encoder's operations that treat each row alone. One item is one row, committed first."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,33 +7,19 @@ import numpy as np
 from tokenway_worker.native.backends.cpu.kernels.encoder.row_facts import TOKEN_TYPE
 from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import commit
-from tokenway_worker.native.backends.cpu.simd.compiler import inlined, operation
-from tokenway_worker.native.backends.cpu.simd.elements import load_elements, store_operand
-from tokenway_worker.native.backends.cpu.simd.intrinsics import Element, Vector
+from tokenway_worker.native.backends.cpu.simd.compiler import operation
+from tokenway_worker.native.backends.cpu.simd.elements import load_elements
+from tokenway_worker.native.backends.cpu.simd.intrinsics import Element
 from tokenway_worker.native.backends.cpu.simd.target import LANES
 from tokenway_worker.native.backends.cpu.simd.tiles import Rows, row_address
 from tokenway_worker.native.backends.cpu.simd.vectors import (
     first_lanes,
     lane_sum,
     load,
-    maximum,
     multiply_add,
     splat,
     store,
 )
-
-# Abramowitz and Stegun's formula 7.1.28, within 3e-7: erfc(z) is a polynomial in z to the power of
-# -16. Here z is |x| / sqrt(2). The highest term comes first.
-_ERFC_COEFFICIENTS = (
-    1,
-    7.05230784e-2,
-    4.22820123e-2,
-    9.2705272e-3,
-    1.520143e-4,
-    2.765672e-4,
-    4.30638e-5,
-)
-_ERFC_TERMS = tuple(c / math.sqrt(2) ** n for n, c in enumerate(_ERFC_COEFFICIENTS))[::-1]
 
 
 class Lookup(NamedTuple):
@@ -51,12 +36,6 @@ class LayerNorm(NamedTuple):
     weight: int
     bias: int
     epsilon: float
-
-
-class Gelu(NamedTuple):
-    source: Rows
-    target: Rows
-    width: int
 
 
 @operation
@@ -92,26 +71,3 @@ def layer_norm(element: Element, op: LayerNorm, step: Step, task: Task) -> bool:
         normed = (load(row, at) - mean) * factor
         store(row, at, multiply_add(normed, load(op.weight, at), load(op.bias, at)))
     return True
-
-
-@operation
-def gelu(element: Element, op: Gelu, step: Step, task: Task) -> bool:
-    """Apply GELU to one row, from float32 to operands."""
-    if not commit(task.lease):
-        return False
-    source = row_address(op.source, task.item)
-    target = row_address(op.target, task.item)
-    for at in range(0, op.width, LANES):
-        store_operand(element, target, at, _gelu(load(source, at)))
-    return True
-
-
-@inlined
-def _gelu(x: Vector) -> Vector:
-    size = maximum(splat(0) - x, x)
-    power = splat(_ERFC_TERMS[0])
-    for term in _ERFC_TERMS[1:]:
-        power = multiply_add(power, size, splat(term))
-    for _ in range(4):
-        power = power * power
-    return multiply_add(size / power, splat(-0.5), maximum(splat(0), x))

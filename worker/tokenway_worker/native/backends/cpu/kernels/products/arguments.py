@@ -76,7 +76,7 @@ class Product(NamedTuple):
     next_weights: Weights
     """Those of the following product, to fetch early."""
     activation: int = activations.NONE
-    """With one, the result is an operand half as wide, and the next three do not apply."""
+    """With one, the result is an operand, and the next three do not apply. A gate halves it."""
     scale: float = 1.0
     softcap: float = 0.0
     adds_to_target: bool = False

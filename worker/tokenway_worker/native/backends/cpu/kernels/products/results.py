@@ -62,6 +62,8 @@ def write_results(
     results = Rows(address, op.target.stride)
     if op.activation == activations.NONE:
         _write_plain(op, rows, sums, results)
+    elif op.activation == activations.GELU:
+        _write_gelu(element, rows, sums, results)
     else:
         _write_gated(element, op.activation, rows, sums, results)
 
@@ -71,6 +73,8 @@ def _result_bytes(element: Element, op: Product) -> int:
     """The size of one row's results from one panel."""
     if op.activation == activations.NONE:
         return 4 * PANEL
+    if op.activation == activations.GELU:
+        return 4 * PANEL // step_depth(element)
     return 4 * LANES // step_depth(element)
 
 
@@ -103,6 +107,14 @@ def _write_gated(element: Element, activation: int, rows: int, sums: int, result
         up = load(sums, row * PANEL + LANES)
         activated = activations.apply(element, activation, gate, up)
         store_operand(element, row_address(results, row), 0, activated)
+
+
+@inlined
+def _write_gelu(element: Element, rows: int, sums: int, results: Rows) -> None:
+    for row in range(rows):
+        for column in range(0, PANEL, LANES):
+            activated = activations.gelu(load(sums, row * PANEL + column))
+            store_operand(element, row_address(results, row), column, activated)
 
 
 @inlined
