@@ -82,7 +82,6 @@ def attend_bidirectionally(element: Element, op: Heads, step: Step, task: Task) 
     for key in range(0, length, TILE_ROWS):
         some_keys = Rows(row_address(keys, key), keys.stride)
         prefetch_rows(some_keys.address + head_bytes, keys.stride, TILE_ROWS, head_bytes)
-        prefetch_rows(row_address(values, key), values.stride, TILE_ROWS, head_bytes)
         sums = _multiply(zero_tile(TILE_ROWS), some_keys, 4, Rows(dimensions, _LINE), op.head_dim)
         store_tile(sums, scores + _LINE * key, _LINE)
     for lane in range(0, count, LANES):
