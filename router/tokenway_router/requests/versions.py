@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from tokenway.errors import TokenwayError
+from tokenway_common.service.garbage_collector import release_frames
 from tokenway_router.models.version import ModelVersion
 from tokenway_router.placement.placer import Placer
 
@@ -26,6 +27,7 @@ async def prepare_for_one_of(
         try:
             prepared[version.id] = await prepare(version)
         except TokenwayError as error:
+            release_frames(error)
             errors.append(error)
             versions = [each for each in versions if each is not version]
     raise errors[0]

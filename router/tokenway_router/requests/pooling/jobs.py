@@ -58,12 +58,15 @@ class JobSet:
         try:
             self._start_more()
             await self._outcome
+            return [row for job in self._jobs for row in job.rows]
         finally:
             self._unstarted.clear()
             while self._under_way:
                 self._under_way.pop().leave()
             self._count_ongoing()
-        return [row for job in self._jobs for row in job.rows]
+            # Without these references, counting frees the results, and the collector need not.
+            while self._jobs:
+                del self._jobs.pop().ticket
 
     # What its jobs call.
 

@@ -1,4 +1,4 @@
-"""A failed request is freed at once.
+"""A request is freed as soon as it ends, however it ends.
 
 The garbage collector counts objects and not bytes, so it would let hundreds of large ones pile up.
 """
@@ -14,6 +14,7 @@ import pytest
 from tests.support.engines import Scripted
 from tests.support.fleet import events, is_at_baseline, until
 from tests.support.scripted_pooling import ScriptedPooling
+from tokenway import TokenwayError
 from tokenway.v1 import inference_pb2 as pb
 
 LONG = "a " * 30_000
@@ -42,9 +43,15 @@ async def served(fleet):
     )
 
 
+def full_name(thing):
+    if isinstance(thing, types.FrameType):
+        return f"{thing.f_globals.get('__name__')}.{thing.f_code.co_qualname}"
+    return f"{type(thing).__module__}.{type(thing).__qualname__}"
+
+
 @contextlib.asynccontextmanager
-async def leaving_no_frames(served):
-    """Fails if only the collector can free a frame of the router, with all its variables."""
+async def leaving_nothing(served):
+    """Fails if only the collector can free an object or a frame of the router."""
     gc.collect()
     gc.disable()
     try:
@@ -55,33 +62,33 @@ async def leaving_no_frames(served):
         await asyncio.sleep(0.01)
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
-        codes = [each.f_code for each in gc.garbage if isinstance(each, types.FrameType)]
+        names = list(map(full_name, gc.garbage))
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
         gc.enable()
-    assert [code.co_qualname for code in codes if "tokenway_router" in code.co_filename] == []
+    assert [name for name in names if name.startswith("tokenway_router")] == []
 
 
 @pytest.mark.parametrize("name", BODIES)
-async def test_over_http(fleet, served, name):
+async def test_after_a_refusal_over_http(fleet, served, name):
     path, body = BODIES[name]
     http = await fleet.http(served.server)
-    async with leaving_no_frames(served):
+    async with leaving_nothing(served):
         assert "error" in await (await http.post(path, json=body)).text()
 
 
 @pytest.mark.parametrize("method", CALLS)
-async def test_over_grpc(fleet, served, method):
+async def test_after_a_refusal_over_grpc(fleet, served, method):
     stub = fleet.stub(served.server)
-    async with leaving_no_frames(served):
+    async with leaving_nothing(served):
         with pytest.raises(grpc.aio.AioRpcError):
             await CALLS[method](stub)
 
 
-async def test_among_many(fleet, served):
+async def test_after_a_refusal_among_many(fleet, served):
     call = fleet.stub(served.server).GenerateMany()
-    async with leaving_no_frames(served):
+    async with leaving_nothing(served):
         await call.write(pb.GenerateManyRequest(generate=TOO_LONG))
         assert (await call.read()).responses[0].HasField("failed")
         await call.done_writing()
@@ -90,7 +97,7 @@ async def test_among_many(fleet, served):
 async def test_after_a_cancel(fleet, served):
     stub = fleet.stub(served.server)
     http = await fleet.http(served.server)
-    async with leaving_no_frames(served):
+    async with leaving_nothing(served):
         call = stub.Generate(
             pb.GenerateRequest(model="tiny", prompt="a", stopping={"max_tokens": 9})
         )
@@ -98,3 +105,39 @@ async def test_after_a_cancel(fleet, served):
         call.cancel()
         body = {"model": "tiny", "prompt": "a", "max_tokens": 9, "stream": True}
         (await http.post("/v1/completions", json=body)).close()
+
+
+async def test_after_a_refusal_by_each_of_two_versions(fleet):
+    engines = [Scripted(max_model_len=64, weights_digest=digest) for digest in ("old", "new")]
+    served = await fleet.serving(*engines)
+    async with leaving_nothing(served):
+        with pytest.raises(TokenwayError, match="max_model_len"):
+            await served.generate(LONG)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"model": "tiny", "prompt": "a", "n": 2, "logprobs": 0}),
+        ("/v1/chat/completions", CHAT | {"stream": True}),
+        ("/v1/messages", CHAT | {"max_tokens": 9, "stream": True}),
+        ("/v1/responses", {"model": "tiny", "input": "a", "stream": True}),
+        ("/v1/embeddings", {"model": "embedder", "input": ["a b"] * 600}),
+    ],
+)
+async def test_after_an_answer(fleet, path, body):
+    served = await fleet.serving(Scripted([70]), ScriptedPooling(name="embedder"))
+    http = await fleet.http(served.server)
+    async with leaving_nothing(served):
+        response = await http.post(path, json=body)
+        assert response.status == 200
+        await response.read()
+
+
+async def test_after_an_embedding_is_given_up(fleet):
+    engine = ScriptedPooling(hold_at=0)
+    served = await fleet.serving(engine)
+    async with leaving_nothing(served):
+        call = fleet.stub(served.server).Embed(pb.EmbedRequest(inputs=[{"text": "a"}]))
+        await until(lambda: engine.active)
+        call.cancel()
