@@ -165,9 +165,13 @@ class Scripted:
 
 
 class Tripwire:
-    """Calls `action` in place of delivering the token at position `at`, once for each arming."""
+    """Calls `action` before the token at position `at` is delivered, once for each arming.
 
-    def __init__(self):
+    A kill takes a moment, in which a fast engine may finish. With `halts`, it delivers no more.
+    """
+
+    def __init__(self, halts=False):
+        self._halts = halts
         self.at = None
         self.fired = 0
 
@@ -180,6 +184,8 @@ class Tripwire:
                     self.at = None
                     self.fired += 1
                     action()
+                    if self._halts:
+                        await asyncio.Future()
                 yield batch
 
         engine.updates = updates

@@ -130,7 +130,7 @@ async def test_no_combination_changes_an_answer(fleet, build_once, tiny, tmp_pat
     plain = engines.native(folder, **model, speculative_config={"method": "none"})
     busy = engines.native(folder, **model, **features)
     preempted = preempt_once(busy) if draw.is_preempted else []
-    tripwire = Tripwire()
+    tripwire = Tripwire(halts=True)
 
     def fail_over():
         reconfigure(client.server, workers=[*client.workers, *alone.workers])
