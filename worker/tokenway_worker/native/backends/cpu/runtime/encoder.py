@@ -59,7 +59,7 @@ class CpuEncoderOps(ProductOps):
             bias=norm.bias.data_ptr(),
             epsilon=self._layout.spec.norm_epsilon,
         )
-        self._recording.add("norm", rowwise.layer_norm, op)
+        self._recording.add("norm", rowwise.layer_norm, op, TILES)
         return x
 
     def gelu_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:

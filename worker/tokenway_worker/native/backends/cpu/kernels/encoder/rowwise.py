@@ -1,4 +1,4 @@
-"""An encoder's operations that treat each row alone. One item is one row, committed first."""
+"""An encoder's operations that treat each row alone. An item is committed first."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import numpy as np
 from tokenway_worker.native.backends.cpu.kernels.encoder.row_facts import TOKEN_TYPE
 from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import commit
-from tokenway_worker.native.backends.cpu.simd.compiler import operation
+from tokenway_worker.native.backends.cpu.simd.compiler import inlined, operation
 from tokenway_worker.native.backends.cpu.simd.elements import load_elements
 from tokenway_worker.native.backends.cpu.simd.intrinsics import Element
 from tokenway_worker.native.backends.cpu.simd.target import LANES
@@ -54,10 +54,16 @@ def embed_input(element: Element, op: Lookup, step: Step, task: Task) -> bool:
 
 @operation
 def layer_norm(element: Element, op: LayerNorm, step: Step, task: Task) -> bool:
-    """Normalise one row of float32 in place."""
+    """Normalise the rows of one tile, which are float32, in place."""
     if not commit(task.lease):
         return False
-    row = row_address(op.target, task.item)
+    for row in range(step.tile_starts[task.item], step.tile_ends[task.item]):
+        _normalize(op, row_address(op.target, row))
+    return True
+
+
+@inlined
+def _normalize(op: LayerNorm, row: int) -> None:
     sums = splat(0)
     for at in range(0, op.width, LANES):
         sums = sums + load(row, at)
@@ -70,4 +76,3 @@ def layer_norm(element: Element, op: LayerNorm, step: Step, task: Task) -> bool:
     for at in range(0, op.width, LANES):
         normed = (load(row, at) - mean) * factor
         store(row, at, multiply_add(normed, load(op.weight, at), load(op.bias, at)))
-    return True
