@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from tests.support.engines import Scripted
-from tests.support.fleet import events, is_at_baseline, until
+from tests.support.fleet import events, is_at_baseline, reconfigure, until, view_of
 from tests.support.scripted_pooling import ScriptedPooling
 from tokenway import TokenwayError
 from tokenway.v1 import inference_pb2 as pb
@@ -141,3 +141,17 @@ async def test_after_an_embedding_is_given_up(fleet):
         call = fleet.stub(served.server).Embed(pb.EmbedRequest(inputs=[{"text": "a"}]))
         await until(lambda: engine.active)
         call.cancel()
+
+
+async def test_after_an_embedding_begins_again_on_other_weights(fleet):
+    served = await fleet.serving(ScriptedPooling(hold_at=0))
+    (old,) = served.workers
+    new = await fleet.worker(ScriptedPooling(weights_digest="new"))
+    served.workers = [new]
+    call = asyncio.create_task(served.embed("a"))
+    await until(lambda: old.engine.active)
+    reconfigure(served.server, workers=[old, new])
+    await until(lambda: view_of(served.server, new))
+    async with leaving_nothing(served):
+        await old.kill()
+        assert (await call).vectors

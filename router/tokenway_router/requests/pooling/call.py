@@ -7,6 +7,7 @@ import time
 
 from tokenway.errors import TokenwayError, deadline_passed, unavailable
 from tokenway_common.link import limits
+from tokenway_common.service.garbage_collector import release_frames
 from tokenway_common.service.tracing import TraceContext
 from tokenway_router.access.tenants import Tenant
 from tokenway_router.models.catalog import Selector
@@ -90,8 +91,10 @@ class PoolingCall:
             if refusal := services.placer.sure_refusal(selector.name, self._tenant.name):
                 raise refusal
             for beginning in range(_MOST_BEGINNINGS):
-                with contextlib.suppress(WorkersReplaced):
+                try:
                     return await self._compute(selector, is_new=beginning == 0)
+                except WorkersReplaced as replaced:
+                    release_frames(replaced)
         raise unavailable(f"the workers of {selector.name} keep being replaced")
 
     async def _compute(self, selector: Selector, is_new: bool) -> PoolingResult:
