@@ -17,16 +17,19 @@ from tokenway_worker.native.models.encoder_ops import Embeddings, EncoderLayout
 from tokenway_worker.native.weights.linear import LinearWeights
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 4e-3)])
 @pytest.mark.parametrize("head_dim", [6, 26, 32, 80])
-def test_every_remainder_of_a_tile_matches_the_reference_and_has_its_bits_alone(head_dim):
+def test_every_remainder_of_a_tile_matches_the_reference_and_has_its_bits_alone(
+    head_dim, dtype, tolerance
+):
     lengths = range(1, 41)
     spec = replace(SPEC, hidden_size=SPEC.heads * head_dim)
     reference = loaded(ReferenceEncoderRunner, "float32", spec, sum(lengths))
     on_two_threads = functools.partial(CpuEncoderRunner, threads=2)
-    with contextlib.closing(loaded(on_two_threads, "float32", spec, sum(lengths))) as runner:
+    with contextlib.closing(loaded(on_two_threads, dtype, spec, sum(lengths))) as runner:
         packed = hidden_states(runner, *lengths)
         alone = torch.cat([hidden_states(runner, length) for length in lengths])
-    torch.testing.assert_close(packed, hidden_states(reference, *lengths), atol=2e-5, rtol=0)
+    torch.testing.assert_close(packed, hidden_states(reference, *lengths), atol=tolerance, rtol=0)
     assert torch.equal(packed, alone)
 
 

@@ -1,4 +1,4 @@
-"""The CPU kernels on targets that lack this machine's instructions."""
+"""The CPU kernels for processors with other instructions than this machine's."""
 
 import platform
 import sys
@@ -6,6 +6,11 @@ import sys
 import pytest
 
 from tests.support.programs import ROOT, run
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64"),
+]
 
 CHECK = """
 import sys, torch
@@ -26,8 +31,6 @@ print(target.instruction_set())
 """
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64")
 @pytest.mark.parametrize(
     ("name", "features", "dtype", "formats", "expected"),
     [
@@ -39,3 +42,20 @@ def test_kernels_are_right_and_invariant(name, features, dtype, formats, expecte
     env = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     done = run(sys.executable, "-c", CHECK, dtype, *formats, env=env, cwd=ROOT)
     assert done.stdout.strip() == expected, done.stderr
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "cpu/test_attention.py cpu/test_fp8_cache.py cpu/test_compact_weights.py",
+        "cpu/test_quantized.py cpu/test_experts.py cpu/test_low_rank.py",
+        "cpu/test_encoder.py pooling/test_pooling_engine.py test_invariance.py test_hybrids.py",
+    ],
+    ids=["attention", "products", "models"],
+)
+def test_the_kernels_for_avx512_pass_their_tests_in_emulation(tests):
+    paths = [f"tests/worker/native/{path}" for path in tests.split()]
+    options = ("-p", "tests.support.emulated_avx512", "-k", "not cuda and not reference-")
+    done = run(sys.executable, "-m", "pytest", *options, *paths, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "emulating AVX-512 BF16" in done.stdout
