@@ -14,25 +14,19 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-import numba
-import numpy as np
 import torch
 
 from benchmarks.ceilings import Ceilings
+from benchmarks.multiply_adds import multiply_add_flops
 from benchmarks.spread import median_and_range
 from benchmarks.workloads import AVX2_ONLY
 from tokenway_common.link import worker_pb2 as link
 from tokenway_common.link.job_rules import NEUTRAL_SAMPLING
 from tokenway_tools.tables import print_table
 from tokenway_worker.native.backends.batch import Batch
-from tokenway_worker.native.backends.cpu.runtime.dtypes import element_of
 from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
 from tokenway_worker.native.backends.cpu.simd import target
-from tokenway_worker.native.backends.cpu.simd.target import TILE_COLUMNS, TILE_ROWS
-from tokenway_worker.native.backends.cpu.simd.tiles import add_step, store_tile, zero_tile
-from tokenway_worker.native.backends.cpu.simd.vectors import load
 from tokenway_worker.native.models.decoder import Decoder
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.rope import Rope
@@ -47,7 +41,6 @@ from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
 from tokenway_worker.native.weights.sources import RandomWeights
 
 _THREADS = 2
-_FLOAT32 = element_of(torch.float32)
 _BLOCKS = 1024
 _STEP_TOKENS = 512
 _ATTENTION = AttentionSpec(scale=1 / 8, rope=Rope(100_000))
@@ -100,7 +93,7 @@ def avx2_prefill(rounds: int) -> None:
         limits = []
         rates = []
         for _ in range(rounds):
-            limits.append(_multiply_add_flops())
+            limits.append(multiply_add_flops(_THREADS))
             rates.append(_operations(_SMOL, spans) / _step_seconds(runner, spans, 1))
         shares = [rate / max(limits) for rate in rates]
         limit = f"{max(limits) / 1e9:.0f} GFLOP/s"
@@ -177,27 +170,6 @@ def _operations(spec: ModelSpec, spans: list[Span]) -> float:
         rows * layer_parameters_read(spec, 1) + len(spans) * spec.vocab_size * spec.hidden_size
     )
     return 2 * weights + 4 * pairs * spec.query_width * len(spec.layers)
-
-
-@numba.njit(nogil=True)  # type: ignore[untyped-decorator]
-def _multiply_add(memory: int, steps: int) -> None:
-    """The kernels' tile, with operands that stay in registers and the first-level cache."""
-    tile = zero_tile(TILE_ROWS)
-    columns = load(memory, 0)
-    for step in range(steps):
-        tile = add_step(_FLOAT32, tile, memory + 4 * (step & 15), 64, columns, columns)
-    store_tile(tile, memory, 4 * TILE_COLUMNS)
-
-
-def _multiply_add_flops() -> float:
-    steps = 10**8
-    memory = np.zeros((_THREADS, 4096), np.float32)
-    _multiply_add(memory.ctypes.data, 1)  # Compiles it.
-    with ThreadPoolExecutor(_THREADS) as pool:
-        began = time.perf_counter()
-        list(pool.map(_multiply_add, [row.ctypes.data for row in memory], [steps] * _THREADS))
-        seconds = time.perf_counter() - began
-    return 2 * TILE_ROWS * TILE_COLUMNS * steps * _THREADS / seconds
 
 
 def _print_profile(steps: dict[str, tuple[CpuRunner, list[Span]]]) -> None:

@@ -9,6 +9,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.multiply_adds import multiply_add_flops
 from benchmarks.spread import median_and_range
 from tokenway_common.service import machine
 from tokenway_tools.tables import print_table
@@ -25,6 +27,7 @@ from tokenway_worker.native.backends.cpu.runtime.runner import CpuRunner
 from tokenway_worker.native.models.decoder import Decoder
 from tokenway_worker.native.models.layout import Layout
 from tokenway_worker.native.models.registry import read_spec
+from tokenway_worker.native.models.sizes import layer_parameters_read
 from tokenway_worker.native.scheduling.sequence import Span, placed_sequence
 from tokenway_worker.native.weights.sources import SafetensorsWeights
 
@@ -63,6 +66,15 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def _print_shares(profiles: dict[int, Counter[str]]) -> None:
+    totals = sum(profiles.values(), Counter[str]())
+    rows = [
+        (name, *(f"{each[name] / each.total():.1%}" for each in profiles.values()))
+        for name, _ in totals.most_common()
+    ]
+    print_table(("Share of the time", *map(str, profiles)), rows)
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -82,17 +94,24 @@ def main() -> None:
         runner = _load(Path(folder), max(args.lengths))
     peer.to(getattr(torch, args.peer_dtype))
     rows = []
+    profiles = {}
     for length in args.lengths:
         tokens = random.Random(length).choices(range(config.vocab_size), k=length)
         ours = functools.partial(_prefill, runner, tokens)
         theirs = functools.partial(peer, torch.tensor([tokens]), logits_to_keep=1)
         agreement = torch.cosine_similarity(ours(), theirs().logits[0, 0].float(), dim=0)
+        runner.take_profile()
         pairs = [(_seconds(ours), _seconds(theirs)) for _ in range(args.rounds)]
+        profiles[length] = runner.take_profile()
         speeds = [f"{length / statistics.median(each):.0f}" for each in zip(*pairs, strict=True)]
         ratios = [slow / fast for fast, slow in pairs]
         ratio = median_and_range(ratios)
         rows.append((length, *speeds, ratio, f"{agreement:.4f}"))
     print_table(("Prompt", "Tokens/s", "transformers", "Ratio", "Cosine of the logits"), rows)
+    _print_shares(profiles)
+    flops = max(multiply_add_flops(machine.core_count()) for _ in range(args.rounds))
+    most = flops / (2 * layer_parameters_read(runner.layout.spec, 1))
+    print(f"Float32 multiply-adds alone: {flops / 1e9:.0f} GFLOP/s, or {most:.0f} tokens/s")
 
 
 if __name__ == "__main__":
