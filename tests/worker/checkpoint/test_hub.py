@@ -1,10 +1,12 @@
-"""A download that fails says which model, why, and how to choose another."""
+"""Which files are downloaded, and what a download that fails says."""
 
 import http.server
+import json
 import threading
 
 import pytest
 from huggingface_hub import constants, hf_api
+from huggingface_hub.utils import filter_repo_objects
 
 from tests.support import checkpoints
 from tokenway.errors import ConfigError, ServiceError
@@ -66,3 +68,30 @@ def test_a_cached_model_needs_no_hub(tiny, tmp_path, name):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("c" * 40)
     assert files.locate(f"a/{name}", files.TEXT_FILES, cache=str(tmp_path)) == snapshot
+
+
+@pytest.mark.parametrize(
+    ("weights", "has_index"),
+    [
+        (["model.safetensors"], False),
+        (["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"], False),
+        (["model.safetensors-00001-of-00001.safetensors"], True),  # Qwen3.5's
+        (["layers-0.safetensors", "outside[1].safetensors"], True),
+    ],
+)
+def test_the_weights_are_downloaded_under_any_name_and_no_second_copy(
+    tmp_path, monkeypatch, weights, has_index
+):
+    repository = dict.fromkeys([*weights, "consolidated.safetensors"], "")
+    if has_index:
+        index = {"weight_map": {f"tensor of {name}": name for name in weights}}
+        repository["model.safetensors.index.json"] = json.dumps(index)
+
+    def download(model, patterns, revision, cache):
+        for name in filter_repo_objects(repository, allow_patterns=list(patterns)):
+            (tmp_path / name).write_text(repository[name])
+        return tmp_path
+
+    monkeypatch.setattr(hub, "download", download)
+    files.download_weights("a/model")
+    assert sorted(file.name for file in tmp_path.glob("*.safetensors")) == weights

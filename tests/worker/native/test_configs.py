@@ -129,6 +129,14 @@ def test_overriding_one_key_of_a_text_config_keeps_the_others(tmp_path):
     assert config == minimal("gemma3", sliding_window=9)
 
 
+def test_overriding_part_of_a_text_configs_rope_keeps_its_theta(tmp_path):
+    stored = minimal("qwen3_5", rope_parameters={"rope_type": "default", "rope_theta": 1e7})
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    stretched = {"text_config": {"rope_parameters": {"rope_type": "yarn"} | YARN}}
+    rope = read_spec(read_model_config(tmp_path, stretched)).layers[3].attention.rope
+    assert (rope.theta, rope.scaling.factor) == (1e7, 2)
+
+
 def test_long_rope_takes_its_short_factors_while_no_sequence_can_be_longer(tmp_path):
     folder = families.build(tmp_path, "phi3")
     tokens = random_ids(32)

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.support import checkpoints, engines
+from tests.support import checkpoints, engines, families
 from tests.support.stepping import job, random_ids
 from tokenway import ConfigError, TokenwayError
 from tokenway_common.config.engine.options import EngineOptions
@@ -89,6 +89,28 @@ def test_options_without_effect_are_listed_at_start(tiny, capsys):
     engines.native(tiny, **INACTIVE_ON_CPU)
     logged = [line for line in "".join(capsys.readouterr()).splitlines() if "has no effect" in line]
     assert [sum(name in line for line in logged) for name in INACTIVE_ON_CPU] == [1] * 4
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "warning"),
+    [
+        ("qwen3", {"rope_scaling": LINEAR}, None),
+        ("qwen3", {"rope_scalling": LINEAR}, "hf_overrides.rope_scalling"),
+        ("qwen3", {"architectures": ["LlamaForCausalLM"]}, "hf_overrides.architectures"),
+        ("qwen3", {"rope_parameters": LINEAR}, "removes the checkpoint's rope_theta"),
+        ("qwen3", {"rope_parameters": LINEAR, "rope_theta": 5e6}, None),
+        ("qwen3_5", {"text_config": {"rope_scaling": LINEAR}}, None),
+        ("qwen3_5", {"text_config": {"rope_scalling": LINEAR}}, "text_config.rope_scalling"),
+        ("qwen3_5", {"rope_scaling": LINEAR}, "unused outside text_config"),
+    ],
+)
+def test_a_mistaken_override_is_named_at_start(tmp_path, capsys, family, overrides, warning):
+    engines.native(families.build(tmp_path, family), kernels="reference", hf_overrides=overrides)
+    logged = [line for line in "".join(capsys.readouterr()).splitlines() if "hf_overrides" in line]
+    assert [warning in line for line in logged] == ([True] if warning else [])
 
 
 def test_device_and_threads(tiny, monkeypatch):

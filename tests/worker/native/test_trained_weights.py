@@ -35,7 +35,8 @@ def greedy_answer_of_transformers(folder, prompt):
 
 
 def check_against_transformers(model):
-    folder = files.locate(model, files.TEXT_FILES + files.WEIGHT_FILES)
+    folder = files.locate(model, files.TEXT_FILES)
+    files.download_weights(model)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     tokens, logprobs = greedy_answer_of_transformers(folder, prompt)

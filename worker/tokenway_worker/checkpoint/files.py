@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -32,8 +33,10 @@ TEXT_FILES = (
     "additional_chat_templates/*.jinja",
     "[0-9]*_*/model.safetensors",  # A dense stage's few weights.
 )
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 # Not `*.safetensors`: Mistral's repositories hold the weights a second time under another name.
-WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+_SHARDS_WITHOUT_INDEX = "model*.safetensors"
 METADATA_BYTES = 128 * 2**20
 
 
@@ -52,6 +55,17 @@ def locate(
     return hub.download(model, patterns, revision, cache)
 
 
+def download_weights(model: str, revision: str | None = None, cache: str | None = None) -> None:
+    """Complete the folder that `locate` gives. Only their index knows the names of shards."""
+    folder = locate(model, (_WHOLE, _INDEX), revision, cache)
+    if (folder / _WHOLE).exists():
+        return
+    shards = set(shard_index(folder).values())
+    missing = [glob.escape(os.path.relpath(file, folder)) for file in shards if not file.exists()]
+    if missing or not shards:
+        locate(model, missing or [_SHARDS_WITHOUT_INDEX], revision, cache)
+
+
 def read_optional_json(path: Path) -> dict[str, Any]:
     return _read_metadata(path) if path.exists() else {}
 
@@ -64,10 +78,15 @@ def read_model_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]
 def with_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """A `config.json` as `hf_overrides` changes it."""
     config = stored | overrides
-    # As in vLLM, overriding a multimodal model's text_config keeps the keys that are not named.
-    if isinstance(stored.get("text_config"), dict) and isinstance(config["text_config"], dict):
-        config["text_config"] = stored["text_config"] | config["text_config"]
+    if "text_config" in overrides:  # As in vLLM, only there are objects merged.
+        config["text_config"] = _merged(stored.get("text_config"), overrides["text_config"])
     return config
+
+
+def _merged(stored: object, override: object) -> object:
+    if not (isinstance(stored, dict) and isinstance(override, dict)):
+        return override
+    return stored | {key: _merged(stored.get(key), value) for key, value in override.items()}
 
 
 def refuse_adapter(folder: Path) -> None:
@@ -89,9 +108,9 @@ def _read_metadata(path: Path) -> dict[str, Any]:
 
 def shard_index(folder: Path) -> dict[str, Path]:
     """The file of each tensor, if they are sharded. As in transformers, a whole file wins."""
-    if (folder / "model.safetensors").exists():
+    if (folder / _WHOLE).exists():
         return {}
-    path = folder / "model.safetensors.index.json"
+    path = folder / _INDEX
     index = read_optional_json(path).get("weight_map", {})
     if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
         raise ConfigError(f"{printable(path)}: weight_map must give a file name for each tensor")
@@ -99,10 +118,10 @@ def shard_index(folder: Path) -> dict[str, Path]:
 
 
 def safetensors_files(folder: Path) -> list[Path]:
-    whole = folder / "model.safetensors"
+    whole = folder / _WHOLE
     if whole.exists():
         return [whole]
-    return sorted(set(shard_index(folder).values()) or folder.glob("model*.safetensors"))
+    return sorted(set(shard_index(folder).values()) or folder.glob(_SHARDS_WITHOUT_INDEX))
 
 
 def weights_digest(folder: Path, config: dict[str, Any], is_dummy: bool) -> str:

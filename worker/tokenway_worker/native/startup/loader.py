@@ -1,8 +1,6 @@
 """From a model's name and options to a native engine that is ready to serve."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 import structlog
 import torch
 
-from tokenway.errors import ConfigError, printable
+from tokenway.errors import printable
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.config.engine.sidecar import ResolvedOptions
 from tokenway_common.link import worker_pb2 as link
@@ -30,6 +28,7 @@ from tokenway_worker.native.scheduling.hybrid_scheduler import make_scheduler
 from tokenway_worker.native.startup.description import describe
 from tokenway_worker.native.startup.devices import choose_backend, choose_device
 from tokenway_worker.native.startup.memory import require_room, return_freed_memory
+from tokenway_worker.native.startup.overrides import warn_of_mistaken_overrides
 from tokenway_worker.native.startup.plan import plan_serving
 from tokenway_worker.native.startup.pooling.loader import load_pooling_engine
 from tokenway_worker.native.startup.ranks import load_on_ranks
@@ -44,13 +43,15 @@ def load_engine(model: str, resolved: ResolvedOptions) -> Engine:
     _warn_of_inactive_options(model, resolved, device)
     folder = files.locate(model, files.TEXT_FILES, options.revision, options.download_dir)
     versions = files.file_versions(folder)
-    config = files.read_model_config(folder, options.hf_overrides)
+    stored = files.read_model_config(folder, {})
+    config = files.with_overrides(stored, options.hf_overrides)
     engine: Engine
     if is_pooling_model(folder, config, options):
         read_model = functools.partial(read_pooling_model, folder, options=options)
-        _warn_of_unused_overrides(config, folder, options, read_model)
+        warn_of_mistaken_overrides(stored, config, read_model)
         engine = load_pooling_engine(model, folder, config, options, device)
     else:
+        warn_of_mistaken_overrides(stored, config, read_spec)
         engine = _load_generating_engine(model, folder, config, options, device)
     files.require_unchanged(folder, versions)
     return_freed_memory()
@@ -65,7 +66,6 @@ def _load_generating_engine(
     plan = plan_serving(config, options, device)
     backend = choose_backend(options, device)
     require_room(plan, backend)
-    _warn_of_unused_overrides(config, folder, options, read_spec)
     assets = load_text_assets(folder, config, options)
     vocab_size = plan.spec.vocab_size
     assets.eos_token_ids[:] = [each for each in assets.eos_token_ids if each < vocab_size]
@@ -77,7 +77,7 @@ def _load_generating_engine(
         require_room(plan, backend)
     is_dummy = options.load_format == "dummy"
     if not is_dummy:
-        files.locate(model, files.WEIGHT_FILES, options.revision, options.download_dir)
+        files.download_weights(model, options.revision, options.download_dir)
     with ThreadPoolExecutor(1) as beside:
         grammars = beside.submit(_grammar_compiler, assets, vocab_size)
         digest = beside.submit(files.weights_digest, folder, config, is_dummy)
@@ -108,22 +108,6 @@ def _warn_of_inactive_options(model: str, resolved: ResolvedOptions, device: str
         log.warning("option has no effect", option=name, reason=reason)
     if Path(model).is_dir() and (resolved.options.revision or resolved.options.download_dir):
         log.warning("option has no effect", option="revision, download_dir", reason="local model")
-
-
-def _warn_of_unused_overrides(
-    config: Mapping[str, object],
-    folder: Path,
-    options: EngineOptions,
-    read_model: Callable[[Mapping[str, object]], object],
-) -> None:
-    """A key that is neither in `config.json` nor changes the model is a mistake."""
-    known = files.read_model_config(folder, {}).keys() | {"eos_token_id"}
-    known.discard("architectures")  # It chooses the family only without a known model_type.
-    for key in options.hf_overrides.keys() - known:
-        without = {name: value for name, value in config.items() if name != key}
-        with contextlib.suppress(ConfigError):
-            if read_model(without) == read_model(config):
-                log.warning("option has no effect", option=f"hf_overrides.{key}", reason="unused")
 
 
 def _grammar_compiler(assets: link.TextAssets, vocab_size: int) -> GrammarCompiler | None:

@@ -58,7 +58,7 @@ def load_draft_model(target: ServingPlan, backend: Backend) -> DraftModel | None
         plan = plan_serving(model_config, options, target.device)
         require_room(plan, backend)
         if options.load_format != "dummy":
-            files.locate(config.model, files.WEIGHT_FILES, config.revision, download_dir)
+            files.download_weights(config.model, config.revision, download_dir)
         loaded = load_runner(folder, plan, backend)
     return DraftModel(loaded.runner, loaded.blocks, plan.limits)
 

@@ -53,7 +53,7 @@ def load_pooling_engine(
     _require_room(plan, backend.torch_device)
     assets = load_pooling_assets(folder, config, plan.model, options)
     if options.load_format != "dummy":
-        files.locate(model, files.WEIGHT_FILES, options.revision, options.download_dir)
+        files.download_weights(model, options.revision, options.download_dir)
     weights = PoolingWeights(folder, plan, assets.tokenizer_json)
     head = Head(plan.model.recipe, weights)
     try:
