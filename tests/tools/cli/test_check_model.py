@@ -37,7 +37,7 @@ def test_it_says_how_much_memory_a_model_needs(tmp_path, capsys, monkeypatch, is
     lines = [" ".join(line.split()) for line in output.splitlines()]
     assert "8.0 billion parameters in bfloat16" in output
     assert "Weights 14.96" in lines
-    assert "KV cache of one request of 4,096 tokens 0.50" in lines
+    assert "KV pool for one request of 4,096 tokens 0.50" in lines
 
 
 @pytest.mark.parametrize(("gibibytes", "fits"), [(8, False), (64, True)])

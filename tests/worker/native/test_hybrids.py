@@ -9,7 +9,9 @@ from tests.support import checkpoints, engines, families
 from tests.support.drafting import Oracle, eagerly
 from tests.support.stepping import Driver, job, load_spec, random_ids, small_spec
 from tokenway.errors import ConfigError
+from tokenway_common.link import worker_pb2 as link
 from tokenway_worker.native.models.spec import DeltaNetSpec
+from tokenway_worker.native.scheduling.states import least_slots_for_drafts
 from tokenway_worker.native.weights.sources import RandomWeights
 
 LENGTH = 160
@@ -57,6 +59,77 @@ def test_a_second_turn_goes_on_from_the_state_of_the_first(runner, overlap):
         (result,) = driver.run(turn)
         assert result.cached == cached
         assert result == expected[cached]
+
+
+def next_turn(prompt, seed):
+    """As a template writes it that drops the reasoning, with the opening of it in the prompt."""
+    return [*prompt[:-2], *random_ids(22, seed)]
+
+
+@pytest.mark.parametrize(("states", "chats"), [(3, 1), (10, 5), (26, 16)])
+def test_conversations_that_take_turns_all_hit_a_small_pool(runner, states, chats):
+    driver = Driver(runner, state_slots=states)
+    prompts = [random_ids(30, seed) for seed in range(chats)]
+    for turn in range(4):
+        hits = [driver.run(asking(prompt, 36))[0].cached for prompt in prompts]
+        assert hits == [(0, 16, 32, 48)[turn]] * chats
+        prompts = [next_turn(prompt, 100 + turn) for prompt in prompts]
+
+
+def test_without_room_for_a_later_snapshot_a_conversation_keeps_its_first(runner):
+    driver = Driver(runner, state_slots=2)
+    prompt = random_ids(30)
+    for turn, cached in enumerate([0, 16, 16, 16]):
+        assert driver.run(asking(prompt, 36))[0].cached == cached
+        prompt = next_turn(prompt, turn)
+
+
+def test_a_tool_loop_goes_on_from_each_answer_and_then_from_before_it(runner):
+    driver = Driver(runner, state_slots=10)
+    prompt = first = random_ids(30)
+    hits = []
+    for call in range(4):
+        (result,) = driver.run(asking(prompt, 20))
+        hits.append(result.cached)
+        prompt = [*prompt, *result.tokens, *random_ids(12, call + 1)]
+    assert hits == [0, 48, 80, 112]
+    assert driver.run(asking(next_turn(first, 9)))[0].cached == 16
+
+
+def test_a_shared_prefix_outlives_the_prompts_that_begin_with_it(runner):
+    driver = Driver(runner, state_slots=4, budget=13)
+    prompts = [[*random_ids(40), *random_ids(40, seed)] for seed in range(1, 13)]
+    assert [driver.run(asking(prompt, 20))[0].cached for prompt in prompts] == [0, 0, *[32] * 10]
+
+
+def test_a_prompts_snapshot_outlives_the_requests_beside_a_long_answer(runner):
+    driver = Driver(runner, state_slots=6)
+    prompt = random_ids(30)
+    others = [asking(random_ids(30, seed), 6) for seed in range(1, 12)]
+    driver.scheduler.limits = dataclasses.replace(driver.scheduler.limits, max_sequences=2)
+    driver.run(asking(prompt, 100), *others)
+    assert driver.run(asking(next_turn(prompt, 99)))[0].cached == 16
+
+
+def test_a_resumed_answer_leaves_a_snapshot_at_the_end_of_its_prompt(runner):
+    prompt = random_ids(60)
+    resumed = asking(prompt, 50)
+    resumed.generated_ids.extend(alone(runner, resumed).tokens[:40])
+    driver = Driver(runner)
+    driver.run(resumed)
+    assert driver.run(asking(next_turn(prompt, 1)))[0].cached == 48
+
+
+@pytest.mark.parametrize("caches", [True, False])
+def test_the_least_pool_for_drafts_is_the_least_that_drafts_with_a_full_cache(runner, caches):
+    asked = asking(random_ids(30), 20)
+    speculate = eagerly(Oracle([alone(runner, asked)], 0))
+    least = least_slots_for_drafts(Driver(runner, prefix_caching=caches).scheduler.limits)
+    for states in (least - 1, least):
+        driver = Driver(runner, state_slots=states, prefix_caching=caches, speculate=speculate)
+        for seed in range(1, 9):
+            driver.run(asking(random_ids(30, seed), 1))
+        assert (driver.run(asked)[0].drafted > 0) == (states == least)
 
 
 def test_drafts_leave_the_latest_snapshots_in_the_cache():
@@ -150,6 +223,14 @@ def test_the_states_count_against_the_pools_memory(folder):
 def test_what_a_hybrid_cannot_do_is_refused_at_start(folder, options, changes, cause):
     with pytest.raises(ConfigError, match=cause):
         engines.native(folder, hf_overrides={"text_config": changes}, **options)
+
+
+def test_speculation_with_too_few_states_is_refused_or_by_default_off(folder, capsys):
+    with pytest.raises(ConfigError, match="drafts need a pool of 7 recurrent states"):
+        engines.native(folder, num_gpu_blocks_override=8, speculative_config={"method": "ngram"})
+    engine = engines.native(folder, num_gpu_blocks_override=8)
+    assert link.FEATURE_PREDICTION not in engine.describe()[0].features
+    assert "speculation is off" in "".join(capsys.readouterr())
 
 
 def test_a_hybrid_cannot_draft(folder, tmp_path):

@@ -118,7 +118,7 @@ def _print_report(report: "ModelReport", device: str) -> None:
     print(f"The native engine runs it: {report.family}; {size} parameters in {report.dtype}.\n")
     sizes = {"Weights": report.weight_bytes}
     if report.kv_pool_bytes:  # An encoder has none.
-        one_request = f"KV cache of one request of {report.max_model_len:,} tokens"
+        one_request = f"KV pool for one request of {report.max_model_len:,} tokens"
         sizes[one_request] = report.kv_bytes_per_request
         sizes["KV pool" if device == "cpu" else "KV pool, at least"] = report.kv_pool_bytes
     sizes["One worker in all, estimated"] = report.memory_bytes

@@ -29,7 +29,6 @@ class Request(Sequence):
         "logprobs",
         "max_tokens",
         "prediction",
-        "prompt_length",
         "prompt_logprobs",
         "prompt_ranks",
         "row",
@@ -39,17 +38,18 @@ class Request(Sequence):
     )
 
     def __init__(self, request_id: int, job: link.Job, grammar: Grammar | None = None) -> None:
-        self.prompt_length = len(job.prompt_ids)
-        self.unscored = 1 if job.HasField("prompt_logprobs") else self.prompt_length
+        prompt_length = len(job.prompt_ids)
+        self.unscored = 1 if job.HasField("prompt_logprobs") else prompt_length
         """The first prompt position whose logprobs are still owed."""
         super().__init__(
             request_id,
             array("i", [*job.prompt_ids, *job.generated_ids]),
-            max_length=self.prompt_length + max(1, job.max_tokens),
+            max_length=prompt_length + max(1, job.max_tokens),
             priority=job.priority,
             tenant=job.tenant,
             cache_salt=cache_salt_of(job),
-            reads_cache=self.unscored == self.prompt_length,
+            reads_cache=self.unscored == prompt_length,
+            prompt_length=prompt_length,
         )
         self.adapter = job.adapter.digest
         self.max_tokens = job.max_tokens

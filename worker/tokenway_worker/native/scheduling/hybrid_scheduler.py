@@ -53,9 +53,12 @@ class HybridScheduler(Scheduler):
         self.states.begin_plan()
         return super().plan()
 
+    def longest_draft(self) -> int:
+        return self.states.longest_draft()
+
     def add_draft(self, plan: Plan, sequence: Sequence, draft: tuple[int, ...]) -> None:
         drafted = plan.drafted
-        super().add_draft(plan, sequence, draft[: self.states.longest_draft()])
+        super().add_draft(plan, sequence, draft[: self.longest_draft()])
         if plan.drafted > drafted:
             self.states.reserve_draft(sequence, plan.drafted - drafted)
 

@@ -74,6 +74,10 @@ class Scheduler:
             self._admit(plan, budget)
         return plan
 
+    def longest_draft(self) -> int:
+        """The most drafted tokens that a step could take now."""
+        return self.limits.max_tokens
+
     def add_draft(self, plan: Plan, sequence: Sequence, draft: tuple[int, ...]) -> None:
         """Let a decoding sequence check a draft, if there are blocks. A draft preempts nobody."""
         end = sequence.computed

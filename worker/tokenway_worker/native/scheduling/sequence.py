@@ -21,6 +21,7 @@ class Sequence:
     reads_cache: bool = True
     adapter_slot: int = NO_ADAPTER
     """Where the backend holds its LoRA adapter."""
+    prompt_length: int = 0
 
     computed: int = 0
     """Tokens whose keys and values a launched step has written."""

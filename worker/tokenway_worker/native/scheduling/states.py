@@ -9,9 +9,10 @@ are left out where the pool has no room.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenway_worker.native.scheduling.block_pool import BlockPool, CacheKey
+from tokenway_worker.native.scheduling.block_pool import CacheKey
 from tokenway_worker.native.scheduling.limits import SchedulerLimits
 from tokenway_worker.native.scheduling.sequence import Sequence, Span
+from tokenway_worker.native.scheduling.slot_pool import SlotPool, Snapshot
 
 NO_SLOT = -1
 _TEMPLATE_TAIL = 8
@@ -35,10 +36,13 @@ class _Held:
     own: int
     source: int
     """What its next step reads: a snapshot or nothing at first, and then its own."""
+    start: int
     known: int
     """The tokens that it had when it was admitted."""
-    wanted: set[int]
-    """The positions among those that get a snapshot."""
+    prompt_end: int
+    """The position of the snapshot that a conversation's next turn can count on."""
+    branch: int | None
+    """The position up to which it repeats an earlier prompt, if that deserves a snapshot."""
     borrowed: list[int]
     """The snapshot that it starts from, until its first step is done."""
     snapshots: dict[int, int] = field(default_factory=dict)
@@ -52,13 +56,26 @@ class _Held:
     def slots(self) -> list[int]:
         return [self.own, *self.borrowed, *self.snapshots.values(), *self.drafts.values()]
 
+    def snapshot_at(self, position: int) -> Snapshot | None:
+        if position == self.branch:
+            return Snapshot.SHARED
+        if position == self.prompt_end:
+            return Snapshot.PROMPT
+        return Snapshot.ANSWER if position >= self.known else None
+
+
+def least_slots_for_drafts(limits: SchedulerLimits) -> int:
+    """The smallest pool in which a lone sequence can still draft once the cache has filled."""
+    return 7 if limits.prefix_caching else 4
+
 
 class States:
     def __init__(self, limits: SchedulerLimits) -> None:
-        self.pool = BlockPool(limits.state_slots)
+        self.pool = SlotPool(limits.state_slots)
         self._block_size = limits.block_size
         self._caches = limits.prefix_caching
         self._held: dict[Sequence, _Held] = {}
+        self._has_admitted = False
 
     def has_snapshot(self, block_hash: bytes) -> bool:
         return self.pool.find(_key(block_hash)) is not None
@@ -73,12 +90,24 @@ class States:
         A third prompt is likely to share as much, as with a system message.
         """
         found = self._find(sequence, cached_blocks)
-        self.pool.share(found)
-        known = len(sequence.tokens)
-        ends = (known - 1, known - 1 - _TEMPLATE_TAIL, shared_blocks * self._block_size)
-        wanted = {end - end % self._block_size for end in ends}
-        source = found[0] if found else NO_SLOT
-        self._held[sequence] = _Held(self.pool.take(), source, known, wanted, found)
+        is_next_turn = bool(found) and not self.pool.is_shared(found[0])
+        self.pool.admit(found[0] if found else None)
+        self._has_admitted = True
+        size = self._block_size
+        start = cached_blocks * size
+        prompt_end = (sequence.prompt_length - 1 - _TEMPLATE_TAIL) // size * size
+        if prompt_end < start < sequence.prompt_length:
+            prompt_end = start
+        branches = shared_blocks > cached_blocks + 1 and not is_next_turn
+        self._held[sequence] = _Held(
+            own=self.pool.take(),
+            source=found[0] if found else NO_SLOT,
+            start=start,
+            known=len(sequence.tokens),
+            prompt_end=prompt_end,
+            branch=shared_blocks * size if branches else None,
+            borrowed=found,
+        )
 
     def detach(self, sequence: Sequence) -> None:
         self.pool.release(self._held.pop(sequence).slots)
@@ -123,24 +152,30 @@ class States:
 
     def begin_plan(self) -> None:
         """Release the snapshots that the last step started from. Steps run in order."""
-        for held in self._held.values():
-            if held.borrowed:
-                self.pool.release(held.borrowed)
-                held.borrowed = []
+        if not self._has_admitted:
+            return
+        self._has_admitted = False
+        for sequence, held in self._held.items():
+            self.pool.release(held.borrowed)
+            held.borrowed = []
+            # However long an answer takes, this snapshot is new when the next turn comes.
+            blocks = held.prompt_end // self._block_size
+            if 0 < blocks <= len(sequence.hashes):
+                self.pool.renew(_key(sequence.hashes[blocks - 1]))
 
     def commit(self, sequence: Sequence) -> None:
         """Offer the snapshots within its `filled_blocks` to the cache."""
         held = self._held[sequence]
         filled = sequence.filled_blocks * self._block_size
         for position in [each for each in held.snapshots if each <= filled]:
-            slot = held.snapshots.pop(position)
             key = _key(sequence.hashes[position // self._block_size - 1])
-            if position not in held.wanted and self.pool.find(key) is None:
+            kind = held.snapshot_at(position)
+            assert kind
+            if kind is Snapshot.ANSWER and self.pool.find(key) is None:
                 if held.latest_key:
                     self.pool.forget(held.latest_key)
                 held.latest_key = key
-            self.pool.store(slot, key)
-            self.pool.release([slot])
+            self.pool.offer(held.snapshots.pop(position), key, kind)
 
     def check(self) -> None:
         self.pool.check(slot for held in self._held.values() for slot in held.slots)
@@ -150,9 +185,14 @@ class States:
         return [] if slot is None else [slot]
 
     def _snapshot(self, held: _Held, position: int) -> int:
-        if position % self._block_size or not (self._caches and self.pool.available):
+        if position % self._block_size or not self._caches:
             return NO_SLOT
-        if position < held.known and position not in held.wanted:
+        kind = held.snapshot_at(position)
+        if kind is None:
+            return NO_SLOT
+        if not self.pool.has_room_for(kind):
+            if kind is Snapshot.PROMPT:
+                held.prompt_end = held.start  # The snapshot that it started from has to do.
             return NO_SLOT
         held.snapshots[position] = self.pool.take()
         return held.snapshots[position]

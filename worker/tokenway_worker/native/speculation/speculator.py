@@ -49,16 +49,17 @@ class Speculator:
         self._barred: set[Request] = set()
 
     def add_drafts(self, plan: Plan) -> None:
-        if not self._has_room(plan) or not self._tuner.may_draft():
+        sequences = len(plan)
+        room = min(self._most_rows - sequences, self._scheduler.longest_draft())
+        if not (room and self._has_room(plan) and self._tuner.may_draft()):
             return
         began = self._tuner.clock()
-        sequences = len(plan)
         requests = cast("list[Request]", plan.decoding.sequences)
         guesses = {each: self._look_up(each) for each in requests if self._may_draft(each)}
-        asked_model = self._ask_model(guesses, sequences)
+        asked_model = self._ask_model(guesses, sequences, room)
         offers = [self._offer(request, guess) for request, guess in guesses.items() if guess]
         chances = [offer.chances for offer in offers]
-        widths = self._tuner.widths(chances, sequences, room=self._most_rows - sequences)
+        widths = self._tuner.widths(chances, sequences, room=room)
         for offer, width in zip(offers, widths, strict=True):
             if width:
                 self._scheduler.add_draft(plan, offer.request, tuple(offer.tokens[:width]))
@@ -118,7 +119,7 @@ class Speculator:
             return best._replace(forced=len(forced))
         return Guess(forced, forced=len(forced))
 
-    def _ask_model(self, guesses: dict[Request, Guess | None], sequences: int) -> bool:
+    def _ask_model(self, guesses: dict[Request, Guess | None], sequences: int, room: int) -> bool:
         """Let the draft model guess where nothing better is known, if that pays."""
         if self._model is None:
             return False
@@ -126,7 +127,7 @@ class Speculator:
         if not requests or any(request.pending_row is not None for request in guesses):
             return False
         rates = [self._acceptances[request].model_rate for request in requests]
-        most_passes = min(self._most_tokens, (self._most_rows - sequences) // len(requests))
+        most_passes = min(self._most_tokens, room // len(requests))
         passes = self._tuner.model_passes(rates, sequences, most_passes)
         if not passes:
             for request in requests:

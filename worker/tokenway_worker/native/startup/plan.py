@@ -114,7 +114,7 @@ class ServingPlan:
 
     @property
     def request_bytes(self) -> int:
-        """The size of the keys and values of one request of the greatest length."""
+        """The size of the smallest pool that holds one request of the greatest length."""
         return self.bytes_for(self.limits.most_blocks(self.max_length))
 
     @property

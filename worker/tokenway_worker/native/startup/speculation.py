@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
+import structlog
+
 from tokenway.errors import ConfigError
 from tokenway_common.config.engine.options import EngineOptions
 from tokenway_common.config.engine.speculation import SpeculativeConfig
 from tokenway_worker.checkpoint import files
 from tokenway_worker.native.models.registry import read_spec
 from tokenway_worker.native.scheduling.scheduler import Scheduler
+from tokenway_worker.native.scheduling.states import least_slots_for_drafts
 from tokenway_worker.native.speculation.draft_model import DraftModel
 from tokenway_worker.native.speculation.drafter import Drafter
 from tokenway_worker.native.speculation.matching import LONGEST_MATCH
@@ -24,6 +27,8 @@ from tokenway_worker.native.startup.devices import Backend
 from tokenway_worker.native.startup.memory import require_room
 from tokenway_worker.native.startup.plan import ServingPlan, plan_serving
 from tokenway_worker.native.startup.runners import load_runner
+
+log = structlog.get_logger()
 
 _GPU_POOL_BYTES = 2**31
 """The draft model's, where the target's KV pool takes all the room that is left."""
@@ -66,7 +71,17 @@ def load_draft_model(target: ServingPlan, backend: Backend) -> DraftModel | None
 def make_speculator(
     config: SpeculativeConfig, scheduler: Scheduler, model: DraftModel | None = None
 ) -> Speculator | None:
-    if not scheduler.limits.draft_rows:
+    limits = scheduler.limits
+    if not limits.draft_rows:
+        return None
+    if 0 < limits.state_slots < least_slots_for_drafts(limits):
+        cause = (
+            f"drafts need a pool of {least_slots_for_drafts(limits)} recurrent states, and this "
+            f"one holds {limits.state_slots}; raise kv_cache_memory_bytes"
+        )
+        if config.model_fields_set:
+            raise ConfigError(f"speculative_config: {cause}")
+        log.warning("speculation is off", cause=cause)
         return None
     least_chance = config.suffix_decoding_min_token_prob
     return Speculator(
