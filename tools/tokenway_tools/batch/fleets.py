@@ -17,10 +17,9 @@ from tokenway_common.service.lifecycle import first_of
 from tokenway_common.service.logs import configure_logging
 from tokenway_tools.cli import credentials
 from tokenway_tools.cli.http_client import HttpClient, ListedModel
-from tokenway_tools.cli.planning import load_model_or_file, plan_models
+from tokenway_tools.cli.planning import load_model_or_file, plan_on_this_machine
 from tokenway_tools.supervisor.plan import FleetPlan
 from tokenway_tools.supervisor.supervisor import Supervisor
-from tokenway_worker.engines.registry import check_native_options
 
 Work = Callable[[HttpClient, list[ListedModel]], Awaitable[None]]
 """Answers the batch, given a connection to the fleet and the models that it lists."""
@@ -45,9 +44,7 @@ async def on_running_fleet(args: argparse.Namespace, work: Work) -> None:
 
 async def on_own_fleet(args: argparse.Namespace, work: Work) -> None:
     def read_plan() -> FleetPlan:
-        loaded = load_model_or_file(args.model)
-        models = plan_models(loaded, args, check_native_options)
-        return FleetPlan(models, None, loaded.http_options, loaded.notices)
+        return plan_on_this_machine(load_model_or_file(args.model), args)
 
     plan = read_plan()
     configure_logging("batch", "warning")

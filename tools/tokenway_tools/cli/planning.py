@@ -1,4 +1,4 @@
-"""What `serve`, `check` and `render` share: a model or a file, with the flags laid over it."""
+"""What `serve`, `check`, `render` and `batch` share: a model or a file, under the flags."""
 
 import argparse
 import os
@@ -57,26 +57,35 @@ def load_model_or_file(source: str) -> LoadedDeployment:
 
 
 def plan_fleet(loaded: LoadedDeployment, args: argparse.Namespace) -> FleetPlan:
-    """Merge a deployment with the flags, and validate it.
-
-    It also reads local configs and the other named files, so that nothing starts only to fail.
-    """
+    """A deployment on this machine, with the keys and the listener that the flags give it."""
     problems = list(args.line.problems)
-    models: list[ModelPlan] = []
     with collecting(problems):
-        models = plan_models(loaded, args, check_native_options)
+        local = plan_on_this_machine(loaded, args)
     with collecting(problems):
         credentials.server_tls(args)
-    for plan in models:
-        if plan.native and is_path(plan.config.model):
-            with collecting(problems):
-                inspect_native(plan, bool(machine.visible_gpus()))
     with collecting(problems):
         tenants = Tenants.of_keys(args.api_key) if args.api_key else credentials.tenants(args)
     if problems:
         raise ConfigError(*problems)
     http_options = flags.http_options(args, loaded.http_options)
-    return FleetPlan(models, tenants, http_options, [*loaded.notices, *args.line.notices])
+    return FleetPlan(local.models, tenants, http_options, [*local.notices, *args.line.notices])
+
+
+def plan_on_this_machine(loaded: LoadedDeployment, args: argparse.Namespace) -> FleetPlan:
+    """Merges a deployment with the flags, and validates it.
+
+    It also reads local configs and the other named files, so that nothing starts only to fail.
+    """
+    models = plan_models(loaded, args, check_native_options)
+    has_gpus = bool(machine.visible_gpus())
+    problems: list[str] = []
+    for plan in models:
+        if plan.native and is_path(plan.config.model):
+            with collecting(problems):
+                inspect_native(plan, has_gpus)
+    if problems:
+        raise ConfigError(*problems)
+    return FleetPlan(models, None, loaded.http_options, loaded.notices)
 
 
 def begin(args: argparse.Namespace) -> str:
