@@ -4,14 +4,13 @@ import argparse
 import asyncio
 import contextlib
 import hashlib
-import json
 import signal
 import sys
 
 import uvloop
 
 from tokenway.errors import ConfigError, ServiceError, printable
-from tokenway_common.config.engine.sidecar import merge
+from tokenway_tools.batch.answer_settings import answer_settings
 from tokenway_tools.batch.fleets import on_own_fleet, on_running_fleet
 from tokenway_tools.batch.input_file import InputFile
 from tokenway_tools.batch.job import Job
@@ -22,46 +21,30 @@ from tokenway_tools.cli import credentials
 from tokenway_tools.cli.engine_flags import command_line_layers
 from tokenway_tools.cli.http_client import HttpClient, ListedModel
 from tokenway_tools.cli.open_files import raise_open_file_limit
+from tokenway_tools.cli.planning import load_model_or_file, plan_on_this_machine
 from tokenway_tools.cli.progress import progress_bar_or_lines
-
-_OPTIONS_OF_ANSWERS = (
-    "chat_template",
-    "dtype",
-    "hf_overrides",
-    "kv_cache_dtype",
-    "lora_modules",
-    "quantization",
-    "revision",
-)
+from tokenway_tools.supervisor.plan import FleetPlan
 
 
 def run(args: argparse.Namespace) -> None:
     _refuse_idle_flags(args)
     raise_open_file_limit()
+    plan = plan_on_this_machine(load_model_or_file(args.model), args) if args.model else None
+    settings = answer_settings(plan.models if plan else ())
     with InputFile(args.input_file) as requests:
-        job_digest = hashlib.sha256(requests.digest + _own_model(args)).digest()
+        job_digest = hashlib.sha256(requests.digest + settings).digest()
         with OutputFile(args.output_file, job_digest) as results:
             if 0 < results.count < requests.count:
                 print(f"Carrying on after {results.count:,} results.", file=sys.stderr)
             try:
                 if results.count < requests.count:
-                    uvloop.run(_answer_until_stopped(args, requests, results))
+                    uvloop.run(_answer_until_stopped(args, plan, requests, results))
             finally:
                 print(_summary(args, requests, results), file=sys.stderr)
     if results.count < requests.count:
         raise KeyboardInterrupt
     if results.failed:
         raise ServiceError(f"the first failure was in {results.first_failure}")
-
-
-def _own_model(args: argparse.Namespace) -> bytes:
-    """What tells the model of `--model` from another, as a part of the job's digest.
-
-    Options that only size the engine are left out, so they may change between runs.
-    """
-    options = merge(command_line_layers(args)).values
-    chosen = {name: options[name] for name in _OPTIONS_OF_ANSWERS if name in options}
-    return json.dumps([args.model, args.engine or "native", chosen], sort_keys=True).encode()
 
 
 def _refuse_idle_flags(args: argparse.Namespace) -> None:
@@ -73,7 +56,7 @@ def _refuse_idle_flags(args: argparse.Namespace) -> None:
 
 
 async def _answer_until_stopped(
-    args: argparse.Namespace, requests: InputFile, results: OutputFile
+    args: argparse.Namespace, plan: FleetPlan | None, requests: InputFile, results: OutputFile
 ) -> None:
     async def answer(client: HttpClient, models: list[ListedModel]) -> None:
         sender = Sender(client, _priority(args), args.retry_timeout)
@@ -82,8 +65,8 @@ async def _answer_until_stopped(
         with progress_bar_or_lines(requests.count, "Answering", results.count) as advance:
             await Job(requests, results, window, advance).run(client, sender)
 
-    on_fleet = on_own_fleet if args.model else on_running_fleet
-    answering = asyncio.create_task(on_fleet(args, answer))
+    on_fleet = on_own_fleet(plan, answer) if plan else on_running_fleet(args, answer)
+    answering = asyncio.create_task(on_fleet)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, answering.cancel)
     with contextlib.suppress(asyncio.CancelledError):

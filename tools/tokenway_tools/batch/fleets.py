@@ -17,7 +17,6 @@ from tokenway_common.service.lifecycle import first_of
 from tokenway_common.service.logs import configure_logging
 from tokenway_tools.cli import credentials
 from tokenway_tools.cli.http_client import HttpClient, ListedModel
-from tokenway_tools.cli.planning import load_model_or_file, plan_on_this_machine
 from tokenway_tools.supervisor.plan import FleetPlan
 from tokenway_tools.supervisor.supervisor import Supervisor
 
@@ -42,11 +41,10 @@ async def on_running_fleet(args: argparse.Namespace, work: Work) -> None:
         await work(client, found.models)
 
 
-async def on_own_fleet(args: argparse.Namespace, work: Work) -> None:
+async def on_own_fleet(plan: FleetPlan, work: Work) -> None:
     def read_plan() -> FleetPlan:
-        return plan_on_this_machine(load_model_or_file(args.model), args)
+        return plan  # The job's digest stands for this one, so a reload may not bring another.
 
-    plan = read_plan()
     configure_logging("batch", "warning")
     async with Supervisor(plan, read_plan, _PRIVATE_ROUTER, [_QUIET], drain_seconds=0) as fleet:
         await fleet.wait_until_ready()
