@@ -113,3 +113,9 @@ def test_a_model_that_serve_refuses_starts_nothing(run_batch, tiny):
     status, errors = run_batch({"model": str(tiny), "stop": ["x"]}, "--convert", "embed")
     assert status == 2
     assert "generates no text; remove stop" in errors
+
+
+def test_a_field_without_effect_is_reported(run_batch):
+    _, errors = run_batch(MODEL | {"resources": {"accelerator": "H100"}})
+    assert STARTED in errors
+    assert "No effect: a/model: resources.accelerator" in errors

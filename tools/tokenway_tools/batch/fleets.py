@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ async def on_own_fleet(plan: FleetPlan, work: Work) -> None:
     def read_plan() -> FleetPlan:
         return plan  # The job's digest stands for this one, so a reload may not bring another.
 
+    for notice in plan.notices:  # The supervisor logs them below a batch's level.
+        print(f"No effect: {notice}", file=sys.stderr)
     configure_logging("batch", "warning")
     async with Supervisor(plan, read_plan, _PRIVATE_ROUTER, [_QUIET], drain_seconds=0) as fleet:
         await fleet.wait_until_ready()

@@ -85,7 +85,8 @@ def plan_on_this_machine(loaded: LoadedDeployment, args: argparse.Namespace) -> 
                 inspect_native(plan, has_gpus)
     if problems:
         raise ConfigError(*problems)
-    return FleetPlan(models, None, loaded.http_options, loaded.notices)
+    notices = [notice for plan in models for notice in plan.local_notices(has_gpus)]
+    return FleetPlan(models, None, loaded.http_options, [*loaded.notices, *notices])
 
 
 def begin(args: argparse.Namespace) -> str:

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tokenway_common.config.deployment.model_config import HttpOptions, ModelConfig
@@ -63,6 +63,16 @@ class ModelPlan:
         """Where the native engine would run the model: `cpu` or `cuda`."""
         assert self.native
         return self.native.options.device_given(has_gpu=self.gpus(machine_has_gpus) > 0)
+
+    def local_notices(self, machine_has_gpus: bool) -> Iterator[str]:
+        """The fields that a cluster obeys, and that have no effect under a supervisor."""
+        if self.config.resources.accelerator:
+            yield f"{self.name}: resources.accelerator: it only selects nodes in Kubernetes"
+        if machine_has_gpus and "CUDA_VISIBLE_DEVICES" in self.config.env:
+            yield (
+                f"{self.name}: env.CUDA_VISIBLE_DEVICES: the supervisor hands out the GPUs; "
+                "to limit them, set the variable for the whole command"
+            )
 
     def has_same_workers(self, other: "ModelPlan") -> bool:
         """Whether both plans would start the same process."""
