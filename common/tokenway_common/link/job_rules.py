@@ -173,11 +173,10 @@ def _check_lengths(job: link.Job, worker: link.Description) -> None:
     check_count("resume.token_ids", len(job.generated_ids), job.max_tokens)
     needed = prompt_tokens + job.max_tokens
     if needed > worker.max_request_tokens:
-        raise invalid(
+        raise context_exceeded(
             f"the prompt and max_tokens need {needed} tokens, but the worker's KV pool holds "
             f"{worker.max_request_tokens}; ask for fewer, or raise kv_cache_memory_bytes",
-            field="max_tokens",
-            reason=Reason.TOO_LARGE,
+            field="max_tokens" if prompt_tokens < worker.max_request_tokens else "prompt",
         )
 
 

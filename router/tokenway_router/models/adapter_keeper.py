@@ -46,6 +46,8 @@ class AdapterKeeper:
         """Learn the workers' changes, and keep a sender for each worker that takes adapters."""
         workers = [each for each in self._pool.workers.values() if each.takes_adapters]
         for worker in workers:
+            if worker.role is Role.DRAINING:  # Its model may have been removed, and forgotten.
+                continue
             known = self._changes_for(worker)
             for change in worker.adapter_changes.latest.values():
                 known.record(change)

@@ -54,7 +54,7 @@ class AdapterNames:
         if not workers:
             # Like the model's own, these names outlast its workers, which may come back.
             names.update(config.adapter_names if config else self.of(model))
-        for name, change in self._keeper.changes[model].latest.items():
-            if not is_unloading(change):
-                names.add(name)
+        if not workers or any(worker.takes_adapters for worker in workers):
+            changes = self._keeper.changes[model].latest
+            names.update(name for name, change in changes.items() if not is_unloading(change))
         return names

@@ -132,7 +132,13 @@ class Connection:
             return
         self.last_error = ""
         model = self.worker.description.model_names[0]
-        log.info("worker joined", address=self.address, model=model, version=self.worker.version)
+        log.info(
+            "worker joined",
+            address=self.address,
+            model=model,
+            version=self.worker.version,
+            fingerprint=self.worker.fingerprint,
+        )
         await self._exchange(self.worker, stream)
 
     async def _exchange(self, worker: WorkerView, stream: Stream) -> NoReturn:

@@ -145,10 +145,12 @@ class Generation:
     def bind(self) -> None:
         """Tie the answer to its version.
 
-        Its call has begun to answer, which lets it use the draining workers of its version.
+        Its call has begun to answer, which lets it use the draining workers of its version, and
+        wait for room like the call's later choices.
         """
         if self._ticket:
             self._ticket.is_bound = True
+            self._ticket.is_owed |= self.state is not State.STREAMING
         if self.state is State.WAITING:
             self.place()
 
@@ -262,6 +264,8 @@ class Generation:
         elif outcome == pb.FINISH_REASON_LENGTH and self._has_outgrown(worker):
             self._migrate("context")
         else:
+            if outcome == pb.FINISH_REASON_LENGTH and self._is_cut_short():
+                self.prepared.state.reproducible = False
             transcript.end(outcome)
             self._on_output()
             self._finish(transcript.finish_reason or outcome)
@@ -280,12 +284,16 @@ class Generation:
 
     @_fails_alone
     def offer_move(self, to: WorkerView) -> None:
-        """Move from a draining worker to `to`, if that will give the same tokens."""
+        """Leave a draining worker, if `to` could give the same tokens and as many."""
         if self.worker is None:  # Another choice of its call has just failed.
             return
         assert self._ticket and self._transcript
         token_ids = self._transcript.token_ids
         if token_ids and not self.worker.description.batch_invariant:
+            return
+        job = self.prepared.job
+        length = min(len(job.prompt_ids) + job.max_tokens, self.worker.kind.max_request_tokens)
+        if length > to.kind.max_request_tokens:
             return
         self._ticket.continue_from(token_ids)
         if self._placer.can_move(self._ticket, to):
@@ -331,6 +339,11 @@ class Generation:
             return False
         ticket.continue_from(token_ids)
         return bool(self._placer.candidates(ticket))
+
+    def _is_cut_short(self) -> bool:
+        """Whether it has fewer tokens than the workers that it began among would have given it."""
+        assert self._transcript
+        return len(self._transcript.token_ids) < self.prepared.job.max_tokens
 
     def _note_arithmetic(self, worker: WorkerView, is_first: bool) -> None:
         """Keep the resume state true to the worker that has accepted the job."""

@@ -100,8 +100,10 @@ async def test_several_models_and_workers(fleet):
 
 async def test_a_request_too_large_for_the_pool_is_refused_and_the_rest_all_finish(fleet, tiny):
     client = await fleet.serving(engines.native(tiny, num_gpu_blocks_override=4))
-    with pytest.raises(TokenwayError, match=r"INVALID_ARGUMENT.*KV pool holds 64"):
-        await client.generate([5] * 60, max_tokens=5)
+    for field, length, max_tokens in (("max_tokens", 60, 5), ("prompt", 64, None)):
+        with pytest.raises(TokenwayError, match=r"INVALID_ARGUMENT.*KV pool holds 64") as refusal:
+            await client.generate([5] * length, max_tokens=max_tokens)
+        assert (refusal.value.reason, refusal.value.field) == ("context_length_exceeded", field)
     answers = await asyncio.gather(
         *(client.generate([10 + n] * 9, ignore_eos=True) for n in range(6))
     )

@@ -364,3 +364,32 @@ async def test_failover_at_every_position_keeps_an_adapters_answer(fleet, tiny, 
             assert answer.logprobs == expected.logprobs
             assert answer.fingerprint == expected.fingerprint
             assert answer.reproducible
+
+
+async def test_a_removed_models_adapters_do_not_come_back_with_its_name(fleet):
+    declared = [ModelConfig(model="tiny")]
+    old = await fleet.worker(Scripted(adapter_files=FILES, hold_at=1))
+    server = await fleet.router(old, models=declared)
+    client = fleet.client(server)
+    await client.load_adapter("sql", "/sql")
+    keeps_it_draining = await read_tokens(client.stream("a", max_tokens=2), 1)
+    reconfigure(server, workers=[], models=[])
+    new = await fleet.worker(Scripted(adapter_files=FILES, weights_digest="other"))
+    reconfigure(server, workers=[new], models=declared)
+    await client.generate("a", model="tiny", max_tokens=1)
+    assert [model.name for model in await client.list_models()] == ["tiny"]
+    old.engine.release()
+    await rest_of(keeps_it_draining)
+
+
+async def test_an_admins_adapter_is_gone_while_no_worker_takes_adapters(fleet):
+    old = await fleet.worker(Scripted(adapter_files=FILES))
+    server = await fleet.router(old, models=[ModelConfig(model="tiny")], worker_wait_seconds=1)
+    client = fleet.client(server, resume_timeout=0)
+    await client.load_adapter("sql", "/sql")
+    reconfigure(server, workers=[await fleet.worker(Scripted(features=[]))])
+    await client.generate("a", model="tiny", max_tokens=1)
+    assert [model.name for model in await client.list_models()] == ["tiny"]
+    with pytest.raises(TokenwayError) as refusal:
+        await client.generate("a", model="sql")
+    assert refusal.value.reason is Reason.MODEL_NOT_FOUND

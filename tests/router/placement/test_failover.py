@@ -7,13 +7,22 @@ import pytest
 
 from tests.support import checkpoints, engines
 from tests.support.engines import WORDS, Scripted, Tripwire, ids_of
-from tests.support.fleet import choose_next, events, is_at_baseline, read_tokens, rest_of, until
+from tests.support.fleet import (
+    choose_next,
+    events,
+    is_at_baseline,
+    read_tokens,
+    rest_of,
+    until,
+    view_of,
+)
 from tests.support.proxy import Proxy
 from tokenway import Answer, TokenwayError
 from tokenway.client.request import build_request
 from tokenway.errors import ServiceError
 from tokenway.v1 import inference_pb2 as pb
 from tokenway_common.link import worker_pb2 as link
+from tokenway_router.requests.generation import State
 
 CHAT = [{"role": "user", "content": "the fox"}]
 SAMPLED = {
@@ -253,3 +262,36 @@ async def test_a_hung_engine_ends_its_worker_and_its_streams_move(fleet):
     assert (await fleet.client(server).generate("a", max_tokens=6)).migration_count == 1
     with pytest.raises(ServiceError, match="no step"):
         await hung.task
+
+
+async def test_an_answer_that_a_smaller_worker_cuts_short_is_not_reproducible(fleet):
+    large = await fleet.worker(Scripted(hold_at=5, max_model_len=100, max_request_tokens=100))
+    small = await fleet.worker(Scripted(max_model_len=20, max_request_tokens=20))
+    server = await fleet.router(large, small)
+    choose_next(server, large)
+    stream = await read_tokens(fleet.client(server).stream([10, 11]), 5)
+    await large.kill()
+    answer = await rest_of(stream)
+    assert (len(answer.token_ids), answer.reproducible) == (18, False)
+
+
+@pytest.mark.parametrize("fingerprint", ["same", "other"])
+@pytest.mark.parametrize(("route", "field"), [("completions", "prompt"), ("responses", "input")])
+async def test_over_http_an_answer_from_two_arithmetics_has_no_fingerprint(
+    fleet, route, field, fingerprint
+):
+    first = await fleet.worker(Scripted(ids_of(*"abcd"), hold_at=2, fingerprint="same"))
+    second = await fleet.worker(Scripted(ids_of(*"abcd"), fingerprint=fingerprint))
+    server = await fleet.router(first, second)
+    http = await fleet.http(server)
+    choose_next(server, first)
+    posting = asyncio.ensure_future(http.post(f"/v1/{route}", json={field: "a"}))
+    await until(lambda: has_streamed(server, first))
+    await first.kill()
+    reply = await (await posting).json()
+    assert (reply["system_fingerprint"] is None) == (fingerprint == "other")
+
+
+def has_streamed(server, worker):
+    generations = view_of(server, worker).listeners.values()
+    return any(generation.state is State.STREAMING for generation in generations)

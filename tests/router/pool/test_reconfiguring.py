@@ -113,3 +113,14 @@ async def test_another_name_of_a_model_leaves_with_the_last_worker_that_has_it(f
     await until(lambda: client.server.router.pool.serving("tiny"))
     with pytest.raises(TokenwayError, match="NOT_FOUND"):
         await client.generate("a", model="alias", max_tokens=1)
+
+
+async def test_an_answer_stays_on_its_old_worker_if_the_new_one_would_cut_it_short(fleet):
+    old = await fleet.worker(Scripted(hold_at=5, max_model_len=100, max_request_tokens=100))
+    new = await fleet.worker(Scripted(max_model_len=20, max_request_tokens=20))
+    server = await fleet.router(old, standby_workers=[new.address], joined=2)
+    stream = await read_tokens(fleet.client(server).stream([10, 11]), 5)
+    reconfigure(server, workers=[new], standby_workers=[])
+    old.engine.release()
+    answer = await rest_of(stream)
+    assert (len(answer.token_ids), answer.reproducible) == (98, True)

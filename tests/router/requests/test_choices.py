@@ -7,7 +7,15 @@ import time
 import pytest
 
 from tests.support.engines import Scripted, ids_of
-from tests.support.fleet import is_at_baseline, reconfigure, until, view_of
+from tests.support.fleet import (
+    choose_next,
+    is_at_baseline,
+    read_tokens,
+    reconfigure,
+    rest_of,
+    until,
+    view_of,
+)
 from tokenway_common.config.deployment.model_config import ModelConfig
 from tokenway_router.access.tenants import Tenants
 from tokenway_worker.service.admission import QueueLimits
@@ -137,3 +145,17 @@ async def test_a_draining_worker_is_kept_for_choices_that_wait_for_its_room(flee
     view_of(server, old).paused_until = time.monotonic() + 0.25  # As after a refusal.
     engine.release()
     assert [choice["text"] for choice in await answering] == ["aaa"] * 2
+
+
+@pytest.mark.parametrize("queued_choice", [0, 1])
+async def test_once_a_call_streams_no_workers_queue_ends_it(fleet, queued_choice):
+    queue = QueueLimits(seconds=0.2)
+    busy = await fleet.worker(Scripted(hold_at=1, max_running=1), queue=queue)
+    free = await fleet.worker(Scripted(max_running=1), queue=queue)
+    server = await fleet.router(busy, free, routing="round-robin")
+    choose_next(server, busy)
+    occupant = await read_tokens(fleet.client(server).stream("a", max_tokens=2), 1)
+    choose_next(server, (busy, free)[queued_choice])
+    assert len(await complete(fleet, server, n=2)) == 2
+    busy.engine.release()
+    await rest_of(occupant)

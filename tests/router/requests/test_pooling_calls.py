@@ -135,3 +135,11 @@ async def test_a_result_of_the_wrong_size_fails_the_call(fleet):
     client = await fleet.serving(ScriptedPooling(dimensions=4))
     with pytest.raises(TokenwayError, match="one result for each input"):
         await client.embed("a")
+
+
+async def test_a_job_that_waits_behind_another_of_its_call_does_not_time_out(fleet):
+    engine = ScriptedPooling(hold_at=0)
+    one_at_a_time = [ModelConfig(model="tiny", max_ongoing_requests=1)]
+    client = await fleet.serving(engine, models=one_at_a_time, worker_wait_seconds=0.1)
+    asyncio.get_running_loop().call_later(0.4, engine.release)
+    assert (await client.embed(INPUTS)).vectors == vectors()

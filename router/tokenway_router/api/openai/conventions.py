@@ -43,3 +43,8 @@ def allowed_tools_choice(names: list[str], mode: str) -> pb.ToolChoice:
     if mode == "required":
         raise invalid("tool_choice requires a call, but allows no tool", field="tool_choice")
     return pb.ToolChoice(mode=pb.TOOL_MODE_NONE)
+
+
+def has_lost_its_fingerprint(finished: pb.Finished) -> bool:
+    """Whether a move may have changed the answer, which these APIs have no other way to say."""
+    return finished.migration_count > 0 and not finished.reproducible

@@ -38,7 +38,7 @@ class JobSet:
         self.expires_at = expires_at
         self.arithmetic = ""
         """That of the first worker to get a job."""
-        self.last_result_at = 0.0
+        self._last_result_at = 0.0
         self._catalog = services.catalog
         self._name = prepared.version.name
         self._jobs = [_Job(self, job) for job in prepared.jobs]
@@ -71,12 +71,18 @@ class JobSet:
     # What its jobs call.
 
     def on_result(self, job: "_Job") -> None:
-        self.last_result_at = time.monotonic()
+        self._last_result_at = time.monotonic()
         self.report.on_output()
         self._under_way.remove(job)
         self._start_more()
         if not (self._under_way or self._outcome.done()):
             self._outcome.set_result(None)
+
+    def last_active_at(self) -> float:
+        """When a worker last held one of its jobs."""
+        if any(job.worker for job in self._under_way):
+            return time.monotonic()
+        return self._last_result_at
 
     def check_workers_remain(self, able: list[WorkerView]) -> None:
         """Raise if the call should begin again. With no worker at all, it waits for one."""
@@ -126,7 +132,7 @@ class _Job:
         self.ticket = Ticket(self.place, owner.prepared.version, job, is_open_ended=False)
         self.rows: list[bytes] = []
         self._owner = owner
-        self._worker: WorkerView | None = None
+        self.worker: WorkerView | None = None
         self._attempt = 0
         self._is_accepted = False
         self._is_running = False
@@ -141,19 +147,19 @@ class _Job:
             owner.check_workers_remain(owner.placer.candidates(ticket))
             if ticket.waiting_since is not None:
                 # A job that waits behind others of its own call is not stuck.
-                ticket.waiting_since = max(ticket.waiting_since, owner.last_result_at)
+                ticket.waiting_since = max(ticket.waiting_since, owner.last_active_at())
             if workers := owner.placer.place(ticket):
                 self._send(workers)
 
     def leave(self) -> None:
         """Leave the queue or the worker."""
         self._owner.placer.queue.remove(self.ticket.wake)
-        if self._worker:
-            self._worker.abandon(self._attempt, cancel=True)
-            self._worker = None
+        if self.worker:
+            self.worker.abandon(self._attempt, cancel=True)
+            self.worker = None
 
     def on_accepted(self) -> None:
-        worker = self._worker
+        worker = self.worker
         assert worker
         self.ticket.on_accepted()
         self._is_accepted = True
@@ -172,9 +178,9 @@ class _Job:
             self.rows = [values[start : start + size] for start in range(0, len(values), size)]
 
     def on_ending(self, outcome: pb.FinishReason | TokenwayError) -> None:
-        worker = self._worker
+        worker = self.worker
         assert worker
-        self._worker = None
+        self.worker = None
         with self._owner.failing_alone():
             if isinstance(outcome, TokenwayError):
                 if not outcome.retryable or (self._is_accepted and not self.ticket.is_owed):
@@ -188,9 +194,9 @@ class _Job:
                 raise TokenwayError(StatusCode.INTERNAL, cause)
 
     def on_lost(self) -> None:
-        worker = self._worker
+        worker = self.worker
         assert worker
-        self._worker = None
+        self.worker = None
         if not worker.is_shutting_down:
             self.ticket.on_crash(worker, self._is_running)
         if self._is_accepted:
@@ -217,5 +223,5 @@ class _Job:
         start = new_start(self.ticket, owner.report, owner.expires_at)
         self._is_accepted = False
         self._is_running = False
-        self._worker = worker
+        self.worker = worker
         self._attempt = worker.start(self, start, prefill)

@@ -12,6 +12,7 @@ from tokenway_router.api.http.reply import Reply, speculation_usage
 from tokenway_router.api.http.writing import event, open_member, slices
 from tokenway_router.api.openai.completions.bodies import ChatBody, ChoicesBody
 from tokenway_router.api.openai.completions.choices import Choice
+from tokenway_router.api.openai.conventions import has_lost_its_fingerprint
 from tokenway_router.api.openai.errors import error_object
 from tokenway_router.requests.generation import Generation
 
@@ -45,6 +46,9 @@ class CompletionReply(Reply):
     def finish(self, index: int, finished: pb.Finished) -> None:
         choice = self._choices[index]
         choice.finished = finished
+        if has_lost_its_fingerprint(finished):
+            self._head["system_fingerprint"] = None
+            self._opening = open_member(self._head, "choices")
         self._changed[choice] = None
 
     def take_events(self) -> bytes:

@@ -11,6 +11,7 @@ from tokenway_router.api.http.blocks import Block, BlockKind, BlockReply
 from tokenway_router.api.http.bodies import Body, JsonObject
 from tokenway_router.api.http.history import pack_reasoning
 from tokenway_router.api.http.reply import speculation_usage
+from tokenway_router.api.openai.conventions import has_lost_its_fingerprint
 from tokenway_router.api.openai.responses import bodies, tools
 from tokenway_router.api.openai.responses.errors import stream_failure
 from tokenway_router.requests.generation import Generation
@@ -101,6 +102,8 @@ class ResponseReply(BlockReply):
         self._emit("response.output_item.done", {"output_index": block.index, "item": item})
 
     def _on_finish(self, finished: pb.Finished) -> None:
+        if has_lost_its_fingerprint(finished):
+            self._response["system_fingerprint"] = None
         self._response.update(status="completed", usage=_usage(finished.usage))
         if finished.reason == pb.FINISH_REASON_LENGTH:
             details = {"reason": "max_output_tokens"}
