@@ -35,7 +35,8 @@ class Loading(NamedTuple):
 
 def load(model: str, options: EngineOptions) -> Loading:
     """Of rank 0, which no other rank exceeds."""
-    folder = files.locate(model, (*files.CONFIG_FILES, *files.WEIGHT_FILES))
+    folder = files.locate(model, files.CONFIG_FILES)
+    files.download_weights(model)
     plan = plan_serving(files.read_model_config(folder, {}), options, "cpu")
     backend = choose_backend(options, "cpu")
     check_kernels(backend.make_runner, layout_of(plan), "cpu")  # Their code is no part of a model.

@@ -3,7 +3,10 @@
 import re
 from typing import Any
 
-_SECRET_NAME = re.compile(r"(^|[_.-])(api_?key|key|token|secret|password|authorization)$", re.I)
+_SECRET_NAME = re.compile(
+    r"(^|[_.-])(api_?key|key|(?<!from_)token|secret|password|authorization)$", re.I
+)
+"""`classifier_from_token` names a model's tokens."""
 _URL_SECRETS = re.compile(r"(?<=://)[^/]*@|(?<=\?).+")
 HIDDEN = "<hidden>"
 

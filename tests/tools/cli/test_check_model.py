@@ -70,6 +70,62 @@ def test_a_model_at_zero_replicas_that_cannot_load_is_refused(
     assert cause in errors
 
 
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype"),
+    [
+        ({}, "float32"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "bfloat16"),
+        ({"torch_dtype": "float16"}, "float16"),
+        ({"torch_dtype": "float16", "model_type": "gemma3_text"}, "bfloat16"),
+    ],
+)
+def test_the_default_dtype(tmp_path, capsys, changes, dtype):
+    folder = config_only(tmp_path / "model", **{"torch_dtype": None} | changes)
+    _, output, errors = in_process(capsys, "check", folder)
+    assert f"parameters in {dtype}" in output, errors
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "cause"),
+    [
+        ({"model_type": "gemma3_text"}, ["--dtype", "half"], "overflow float16"),
+        ({}, ["--kv-cache-memory-bytes", 100], "no room for the smallest KV pool"),
+        ({}, ["--speculative-config", '{"model": "./missing"}'], "no such folder"),
+        ({}, ["--speculative-config", '{"model": "./hybrid"}'], "a hybrid model cannot draft"),
+        (
+            HYBRID,
+            ["--num-gpu-blocks-override", 8, "--speculative-config", '{"method": "ngram"}'],
+            "drafts need a pool of 7 recurrent states",
+        ),
+    ],
+)
+def test_it_refuses_what_a_worker_would(tmp_path, capsys, monkeypatch, changes, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    config_only(tmp_path / "hybrid", **HYBRID)
+    folder = config_only(tmp_path / "model", **changes)
+    status, _, errors = in_process(capsys, "check", folder, "--device", "cpu", *flags)
+    assert status == 2
+    assert cause in errors
+
+
+def test_it_shows_a_hybrids_states_and_an_override_without_effect(tmp_path, capsys):
+    folder = config_only(tmp_path / "model", **HYBRID)
+    overrides = json.dumps({"rope_scalling": {"classifier_from_token": ["no", "yes"]}})
+    flags = ("--num-gpu-blocks-override", 8, "--hf-overrides", overrides)
+    _, output, _ = in_process(capsys, "check", folder, *flags)
+    assert "The pool holds 2 recurrent states" in output
+    assert "No effect: hf_overrides.rope_scalling: unused" in output
+    assert "<hidden>" not in output
+
+
 @pytest.mark.parametrize("command", ["check", "serve"])
 def test_an_embedder_with_settings_for_generating_is_refused_at_once(tmp_path, capsys, command):
     config_only(tmp_path / "llama")

@@ -4,10 +4,11 @@ import dataclasses
 import random
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support import checkpoints, engines, families
 from tests.support.drafting import Oracle, eagerly
-from tests.support.stepping import Driver, job, load_spec, random_ids, small_spec
+from tests.support.stepping import Driver, job, load_backend, load_spec, random_ids, small_spec
 from tokenway.errors import ConfigError
 from tokenway_common.link import worker_pb2 as link
 from tokenway_worker.native.models.spec import DeltaNetSpec
@@ -197,6 +198,23 @@ def test_the_other_backends_keep_a_state_for_each_drafted_row(kernels):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return families.build(tmp_path_factory.mktemp("hybrid"), "qwen3_5")
+
+
+def test_a_fine_tune_with_nested_prefixes_is_the_same_model(folder, tmp_path):
+    nested = checkpoints.copy(folder, tmp_path / "nested")
+    tensors = {
+        name.replace("model.language_model.", "model." + "language_model." * 3).replace(
+            "model.visual.", "model.language_model.visual."
+        ): tensor
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    assert "model.language_model.language_model.language_model.norm.weight" in tensors
+    (nested / "model.safetensors").unlink()
+    save_file(tensors, nested / "model.safetensors")
+    ours, theirs = (
+        alone(load_backend(each, "reference"), asking([3, 4])) for each in (folder, nested)
+    )
+    assert ours == theirs
 
 
 def test_the_states_count_against_the_pools_memory(folder):

@@ -1,12 +1,15 @@
-"""Loading a checkpoint takes little more memory than holding it."""
+"""Loading a checkpoint takes little more memory than holding it, and reads it once."""
 
 import sys
+from unittest import mock
 
 import pytest
 import transformers
 
 from tests.support import checkpoints
 from tests.support.programs import ROOT, run
+from tests.support.stepping import load_backend
+from tokenway_worker.native.weights import sources
 
 PROGRAM = """
 import ctypes, pathlib, sys
@@ -41,3 +44,9 @@ def test_the_peak_is_within_a_fifth_of_what_stays(tmp_path):
     peak, final = (1024 * int(number) for number in done.stdout.split())
     assert 0.7 < final / (large / "model.safetensors").stat().st_size < 1.2
     assert peak < 1.2 * final
+
+
+def test_a_file_is_opened_once_however_many_tensors_its_header_names(tiny):
+    with mock.patch.object(sources, "safe_open", wraps=sources.safe_open) as opening:
+        load_backend(tiny, "reference")
+    assert opening.call_count == 1

@@ -134,6 +134,13 @@ def _print_report(report: "ModelReport", device: str) -> None:
             f"This KV pool serves requests of up to {report.longest_request:,} tokens. "
             "For longer ones, raise kv_cache_memory_bytes.\n"
         )
+    if report.recurrent_states:
+        print(
+            f"The pool holds {report.recurrent_states:,} recurrent states, for the running "
+            "requests and the prefix cache.\n"
+        )
+    for option, reason in report.unused_options.items():
+        print(f"No effect: {printable(option)}: {reason}")
 
 
 def _native_rows(resolved: ResolvedOptions, device: str) -> list[Row]:

@@ -61,6 +61,8 @@ def _notices(loaded: LoadedDeployment, plans: list[ModelPlan]) -> Iterator[str]:
                 yield f"{plan.name}: KEDA has no smoothing factors, so it scales in full steps"
             if scaling.initial_replicas not in (None, max(1, scaling.min_replicas)):
                 yield f"{plan.name}: KEDA has no initial_replicas"
+        if plan.config.resources.accelerator and not plan.gpus(machine_has_some=True):
+            yield f"{plan.name}: resources.accelerator has no effect without a GPU"
         for folder in filter(os.path.isdir, (plan.config.model, *plan.companion_folders)):
             yield f"{plan.name}: the folder {folder} must exist in the image"
         for name in plan.config.env.keys() & workers.TOKEN_VARIABLES:

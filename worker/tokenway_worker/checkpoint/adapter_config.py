@@ -22,6 +22,8 @@ _WITHOUT_EFFECT = frozenset(
         "peft_version",
         "revision",
         "task_type",
+        "unsloth_load_in_4bit",
+        "unsloth_training_method",
         # For training. `init_lora_weights` says whether an initialisation was used.
         "astra_config",
         "corda_config",

@@ -44,15 +44,21 @@ def locate(
     model: str, patterns: Sequence[str], revision: str | None = None, cache: str | None = None
 ) -> Path:
     """The folder of `model`, after downloading the files that match `patterns` if need be."""
+    if is_on_the_hub(model):
+        return hub.download(model, patterns, revision, cache)
     name = printable(model)
     path = Path(os.path.expanduser(model))  # Path's own method raises for an unknown user.
     if path.is_dir():
         return path
     if path.exists():
         raise ConfigError(f"{name}: a model is a folder or a Hub repository, not a file")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model, re.ASCII):
-        raise ConfigError(f"{name}: no such folder")
-    return hub.download(model, patterns, revision, cache)
+    raise ConfigError(f"{name}: no such folder")
+
+
+def is_on_the_hub(model: str) -> bool:
+    """Whether `model` has the form of a repository's name, and no file or folder has that name."""
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model, re.ASCII)
+    return bool(is_name) and not os.path.exists(model)
 
 
 def download_weights(model: str, revision: str | None = None, cache: str | None = None) -> None:

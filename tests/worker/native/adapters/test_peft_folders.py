@@ -145,6 +145,7 @@ def test_the_digest_follows_what_the_adapter_computes(tmp_path):
     first = digest()
     assert open_adapter(str(shutil.copytree(tmp_path / "a", tmp_path / "b")), 16).digest == first
     assert digest(lora_dropout=0.1, use_dora=False, use_next_years_variant=None) == first
+    assert digest(unsloth_training_method="qlora", unsloth_load_in_4bit=True) == first
     assert digest(seed=1) != first
     assert digest(lora_alpha=16) != first
     assert digest(use_rslora=True) != first

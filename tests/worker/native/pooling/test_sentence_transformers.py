@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.agents.test_frameworks import OFFLINE
 from tests.support import checkpoints, trained
@@ -81,6 +82,24 @@ async def test_every_pooling_mode_and_stage(fleet, peer, tmp_path):
     np.testing.assert_allclose(await embed(fleet, server), model.encode(TEXTS), atol=1e-5)
     queries = await embed(fleet, server, prompt_name="query")
     np.testing.assert_allclose(queries, model.encode_query(TEXTS), atol=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"tokenizer_class": "XLMRobertaTokenizer"}, {}])
+async def test_xlm_robertas_tokenizer_makes_no_token_of_a_last_space(
+    fleet, peer, tmp_path, settings
+):
+    folder = build_encoder(tmp_path, "XLMRobertaModel", type_vocab_size=1)
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "▁", "▁a", "▁cat"]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=3))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 0))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    texts = ["a cat", "a cat ", " a\n\ncat\n"]
+    server = await serving(fleet, folder)
+    reply = await fleet.openai(server).embeddings.create(model="model", input=texts)
+    expected = peer.SentenceTransformer(str(folder)).encode(texts)
+    np.testing.assert_allclose([entry.embedding for entry in reply.data], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

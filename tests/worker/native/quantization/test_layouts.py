@@ -162,6 +162,14 @@ def test_the_second_gptq_format_stores_zeros_without_an_offset(tmp_path):
     assert torch.equal(logits_of(folder), logits_of(FIXTURES / "gptq"))
 
 
+@pytest.mark.parametrize(("case", "ones"), [("gptq", 0x11111111), ("gptq-8-bit", 0x01010101)])
+def test_symmetric_gptq_may_store_its_zeros_without_the_offset_and_not_say_so(tmp_path, case, ones):
+    folder = shutil.copytree(FIXTURES / case, tmp_path / "model")
+    stored = load_file(folder / "model.safetensors")
+    quantized.edit(folder, {name: each + ones for name, each in stored.items() if "qzeros" in name})
+    assert torch.equal(logits_of(folder), logits_of(FIXTURES / case))
+
+
 def test_a_gptq_zero_of_0_has_borrowed_from_the_next_one(tmp_path):
     """GPTQModel subtracts the offset from a whole word of zeros at once."""
     folder = shutil.copytree(FIXTURES / "gptq", tmp_path / "model")

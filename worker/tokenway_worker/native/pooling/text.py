@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from tokenway.errors import ConfigError, printable, quoted
 from tokenway_common.config.engine.options import EngineOptions
@@ -44,7 +44,12 @@ def load_pooling_assets(
     tokenizer = Tokenizer.from_str(general.tokenizer_json)
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    _set_normalizer(tokenizer, folder, model.sentence_folder)
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    _set_normalizer(tokenizer, settings, model.sentence_folder)
+    if _is_xlm_robertas(settings, config) and tokenizer.pre_tokenizer:
+        # As transformers does. The file alone makes a token of a space at the end of a text.
+        steps = [pre_tokenizers.WhitespaceSplit(), tokenizer.pre_tokenizer]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
 
     text = _prompts(model.sentence_folder)
     if model.has_qwen3_prompt and not options.chat_template:
@@ -57,8 +62,15 @@ def load_pooling_assets(
     )
 
 
-def _set_normalizer(tokenizer: Tokenizer, folder: Path, sentence_folder: SentenceFolder) -> None:
-    settings = read_optional_json(folder / "tokenizer_config.json")
+def _is_xlm_robertas(settings: Mapping[str, object], config: Mapping[str, object]) -> bool:
+    if named := settings.get("tokenizer_class"):
+        return named in ("XLMRobertaTokenizer", "XLMRobertaTokenizerFast")
+    return config.get("model_type") == "xlm-roberta"
+
+
+def _set_normalizer(
+    tokenizer: Tokenizer, settings: Mapping[str, object], sentence_folder: SentenceFolder
+) -> None:
     normalizer = tokenizer.normalizer
     if isinstance(normalizer, normalizers.BertNormalizer):
         for key, attribute in _BERT_SETTINGS.items():

@@ -55,7 +55,11 @@ def _max_running(plan: ServingPlan, blocks: int) -> int:
     slots = plan.state_slots(blocks)
     if not 0 < slots < plan.limits.max_sequences:
         return plan.limits.max_sequences
-    log.warning("the pool has room for fewer recurrent states than max_num_seqs", states=slots)
+    log.warning(
+        "the pool has room for fewer recurrent states than max_num_seqs",
+        states=slots,
+        option_to_raise=plan.pool_option,
+    )
     return slots
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import structlog
@@ -82,7 +81,11 @@ def _load_generating_engine(
         grammars = beside.submit(_grammar_compiler, assets, vocab_size)
         digest = beside.submit(files.weights_digest, folder, config, is_dummy)
         loaded = load_on_ranks(folder, plan, backend)
-    limits = replace(plan.limits, state_slots=plan.state_slots(loaded.blocks))
+    limits = plan.limits_for(loaded.blocks)
+    if plan.limits.draft_rows and not limits.draft_rows:
+        log.warning(
+            "speculation is off, for lack of recurrent states", option_to_raise=plan.pool_option
+        )
     scheduler = make_scheduler(loaded.blocks, limits)
     speculator = make_speculator(options.speculative_config, scheduler, draft_model)
     description = describe(loaded, plan, digest.result(), drafts=speculator is not None)

@@ -45,12 +45,7 @@ def allocate_pool(
     blocks = plan.blocks_in(pool_bytes)
     if collective:
         blocks = min(gather_numbers(collective, blocks))
-    least = plan.limits.most_blocks(1)
-    if blocks < least:
-        raise ConfigError(
-            f"{_pool_option(plan)} leaves no room for the smallest KV pool, of {least} blocks and "
-            f"{plan.bytes_for(least)} bytes"
-        )
+    plan.limits_for(blocks)  # Refuses a pool that is too small.
     runner.allocate(blocks)
     # On a CPU one step touches every weight. On a GPU each size may select other kernels.
     warm_up(runner, plan.limits.max_tokens if device == "cuda" else 1, plan.options.enable_lora)
@@ -76,7 +71,7 @@ def _room(plan: ServingPlan, device: str) -> int:
 def _advice(plan: ServingPlan, weights_fit: bool) -> str:
     if weights_fit:
         verb = "Lower" if plan.pool_bytes else "Raise"
-        return f"{verb} {_pool_option(plan)}, or lower max_num_batched_tokens or max_model_len"
+        return f"{verb} {plan.pool_option}, or lower max_num_batched_tokens or max_model_len"
     remedies = []
     if plan.spec.quantization is None:
         if plan.dtype == "float32":
@@ -86,12 +81,6 @@ def _advice(plan: ServingPlan, weights_fit: bool) -> str:
         remedies.append("raise tensor_parallel_size")
     remedies.append("choose a smaller model")
     return ", or ".join(remedies).capitalize()
-
-
-def _pool_option(plan: ServingPlan) -> str:
-    if plan.options.num_gpu_blocks_override:
-        return "num_gpu_blocks_override"
-    return "kv_cache_memory_bytes" if plan.pool_bytes else "gpu_memory_utilization"
 
 
 def _measure_gpu_room(runner: Runner, plan: ServingPlan) -> int:

@@ -1,4 +1,4 @@
-"""Warnings about `hf_overrides` that do not do what their author meant."""
+"""Finding the `hf_overrides` that do not do what their author meant."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,19 +11,28 @@ from tokenway.errors import ConfigError
 log = structlog.get_logger()
 
 _Config = Mapping[str, Any]
+_Reader = Callable[[_Config], object]
 _TEXT = "text_config"
 
 
-def warn_of_mistaken_overrides(
-    stored: _Config, config: _Config, read_model: Callable[[_Config], object]
-) -> None:
-    """`config` is `stored` with the overrides. Whatever `read_model` refuses is left to others."""
+def unused_overrides(stored: _Config, config: _Config, read_model: _Reader) -> dict[str, str]:
+    """The options that have no effect, each with the reason.
+
+    `config` is `stored` with the overrides. Whatever `read_model` refuses is left to others.
+    """
+    reasons = {}
     for key, without in _without_each_new_key(stored, config):
         with contextlib.suppress(ConfigError):
             if read_model(without) == read_model(config):
                 is_misplaced = _TEXT in stored and not key.startswith(_TEXT)
                 reason = f"unused outside {_TEXT}" if is_misplaced else "unused"
-                log.warning("option has no effect", option=f"hf_overrides.{key}", reason=reason)
+                reasons[f"hf_overrides.{key}"] = reason
+    return reasons
+
+
+def warn_of_mistaken_overrides(stored: _Config, config: _Config, read_model: _Reader) -> None:
+    for option, reason in unused_overrides(stored, config, read_model).items():
+        log.warning("option has no effect", option=option, reason=reason)
     if _rope_theta(stored) and not _rope_theta(config):
         log.warning(
             "hf_overrides removes the checkpoint's rope_theta, so the family's default applies",

@@ -17,12 +17,14 @@ from tokenway_worker.native.models.sizes import mixer_widths, weight_sizes
 from tokenway_worker.native.models.spec import ModelSpec
 from tokenway_worker.native.models.state_layout import StateLayout
 from tokenway_worker.native.scheduling.limits import SchedulerLimits
+from tokenway_worker.native.scheduling.states import least_slots_for_drafts
 from tokenway_worker.native.speculation.settings import draft_rows
 
 _DEFAULT_SEQUENCES = {"cpu": 64, "cuda": 256}
 _DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _CPU_POOL_BYTES = 2**30
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 
@@ -128,6 +130,32 @@ class ServingPlan:
             return min(_CPU_POOL_BYTES, machine.memory_limit() // 4) // self.ranks
         return None
 
+    @property
+    def pool_option(self) -> str:
+        """The option that decides the size of the pool."""
+        if self.options.num_gpu_blocks_override:
+            return "num_gpu_blocks_override"
+        return "kv_cache_memory_bytes" if self.pool_bytes else "gpu_memory_utilization"
+
+    def limits_for(self, blocks: int) -> SchedulerLimits:
+        """The limits with a pool of this size. Raises `ConfigError` if it is too small."""
+        least = self.limits.most_blocks(1)
+        if blocks < least:
+            raise ConfigError(
+                f"{self.pool_option} leaves no room for the smallest KV pool, of "
+                f"{self.bytes_for(least)} bytes"
+            )
+        limits = replace(self.limits, state_slots=self.state_slots(blocks))
+        needed = least_slots_for_drafts(limits)
+        if not (limits.draft_rows and 0 < limits.state_slots < needed):
+            return limits
+        if self.options.speculative_config.model_fields_set:
+            raise ConfigError(
+                f"speculative_config: drafts need a pool of {needed} recurrent states, and this "
+                f"one holds {limits.state_slots}; raise {self.pool_option}"
+            )
+        return replace(limits, draft_rows=0)
+
 
 def plan_serving(config: Mapping[str, object], options: EngineOptions, device: str) -> ServingPlan:
     """Plan a model's serving. Raises `ConfigError` if the engine cannot run it like this."""
@@ -177,8 +205,14 @@ def served_dtype(config: Mapping[str, object], options: EngineOptions) -> str:
     if name == "auto":
         sections = (Config(config), Config(config).section("text_config"))
         stated = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
-        name = str(next(filter(None, stated), "float32"))
+        # gpt-oss states none, and float32 would keep a GPU's tensor cores idle.
+        unstated = "bfloat16" if sections[0].has("quantization_config") else "float32"
+        name = str(next(filter(None, stated), unstated))
     name = _DTYPE_ALIASES.get(name, name)
     if name not in ELEMENT_BYTES:
         raise ConfigError(f"the checkpoint's dtype {quoted(name)} is not supported; set dtype")
+    if name == "float16" and config.get("model_type") in _OVERFLOW_FLOAT16:
+        if options.dtype != "auto":
+            raise ConfigError("this family's activations overflow float16; set dtype to bfloat16")
+        return "bfloat16"
     return name

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenway.errors import ConfigError
 from tokenway_worker.native.weights.formats import GROUP_MULTIPLE, INT4_MIDDLE, WeightFormat
-from tokenway_worker.native.weights.linear import LinearWeights, pack_nibbles, unpack_nibbles
+from tokenway_worker.native.weights.linear import LinearWeights, unpack_nibbles
 from tokenway_worker.native.weights.quantization import Method, Quantization, Scheme
 from tokenway_worker.native.weights.sources import FLOAT_DTYPES, Weights, require_shape
 
@@ -190,7 +190,7 @@ def _read_gptq(stored: _StoredModule) -> LinearWeights:
     per_word = 4 * format.codes_per_element
     stored.require_shape("qzeros", packed, scales.shape[1], stored.outputs // per_word)
     data = _bytes(words.T)
-    offset = stored.quantization.zero_offset
+    offset = _zero_offset(stored, format, packed)
     if format is WeightFormat.INT4:
         # The offset was subtracted from whole words, so a zero of 0 has borrowed from the next.
         zeros = unpack_nibbles(_bytes(packed + offset * _ONE_IN_EACH_NIBBLE))
@@ -206,18 +206,38 @@ def _read_gptq(stored: _StoredModule) -> LinearWeights:
     return matrix
 
 
+def _zero_offset(stored: _StoredModule, format: WeightFormat, packed: Tensor) -> int:
+    """Qwen3.5's symmetric checkpoints store their zeros without the offset, and do not say so."""
+    middles = INT4_MIDDLE * 0x11 if format is WeightFormat.INT4 else _INT8_MIDDLE
+    is_symmetric = not any(scheme.has_zeros for scheme in stored.quantization.schemes)
+    if is_symmetric and (_bytes(packed) == middles).all():
+        return 0
+    return stored.quantization.zero_offset
+
+
 def _read_awq(stored: _StoredModule) -> LinearWeights:
     """Words of [input, output], each with adjacent outputs in a shuffled order."""
 
-    def unpack(name: str, rows: int) -> Tensor:
+    def take(name: str, rows: int) -> Tensor:
         words = stored.take_words(name)
         stored.require_shape(name, words, rows, stored.outputs // 8)
-        nibbles: Tensor = unpack_nibbles(_bytes(words)).unflatten(1, (-1, 8))
-        return nibbles[..., _AWQ_NIBBLES].flatten(1).T
+        return words
 
     scales = _scales_by_group(stored)
-    data = pack_nibbles(unpack("qweight", stored.inputs))
-    return stored.matrix(WeightFormat.INT4, data, scales, unpack("qzeros", scales.shape[1]))
+    data = _awq_codes(take("qweight", stored.inputs))
+    zeros = unpack_nibbles(_bytes(take("qzeros", scales.shape[1]))).unflatten(1, (-1, 8))
+    return stored.matrix(WeightFormat.INT4, data, scales, zeros[..., _AWQ_NIBBLES].flatten(1).T)
+
+
+def _awq_codes(words: Tensor) -> Tensor:
+    """Bytes of [output, pair of inputs]. It moves whole words, since single codes take minutes."""
+    even, odd = words[0::2].T.contiguous(), words[1::2].T.contiguous()
+    low = 0x0F0F0F0F
+    pairs = ((even & low) | (odd & low) << 4, (even >> 4) & low | odd & ~low)
+    codes = torch.empty(len(even), 8, even.shape[1], dtype=torch.uint8)
+    for output, nibble in enumerate(_AWQ_NIBBLES):
+        codes[:, output] = pairs[nibble % 2] >> 8 * (nibble // 2)
+    return codes.flatten(0, 1)
 
 
 def _scales_by_group(stored: _StoredModule) -> Tensor:

@@ -1,5 +1,6 @@
 """Where parameters come from: safetensors files, or a seeded generator."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -30,6 +31,8 @@ class Weights(Protocol):
 
 class _Location(NamedTuple):
     file: Path
+    opened: safe_open
+    """Shared by the file's tensors, since opening parses a header that names them all."""
     name: str
 
 
@@ -72,9 +75,9 @@ class SafetensorsWeights:
     def take_any(self, name: str) -> torch.Tensor:
         if name not in self._untaken:
             raise ConfigError(f"the checkpoint lacks the tensor {name}")
-        file, name = self._untaken.pop(name)
-        # Opened anew each time, so that pages already read do not stay resident.
-        tensor: torch.Tensor = _open(file, name).get_tensor(name)
+        file, opened, name = self._untaken.pop(name)
+        with _reading(file, name):
+            tensor: torch.Tensor = opened.get_tensor(name)
         self._on_progress(self._total - len(self._untaken), self._total)
         return tensor
 
@@ -132,17 +135,21 @@ def _stored_tensors(folder: Path) -> Iterator[_Location]:
     if not files:
         raise ConfigError(
             f"{printable(folder)} has no model.safetensors; the native engine reads no other "
-            "format, but --engine vllm does"
+            "format. Give the --revision of a conversion, or --engine vllm if it generates text"
         )
     one_tensor_of = {file: name for name, file in shard_index(folder).items()}
     for file in files:
-        names = _open(file, one_tensor_of.get(file)).keys()
-        yield from (_Location(file, name) for name in names)
+        with _reading(file, one_tensor_of.get(file)):
+            # Not mapped, since the pages already read would then stay resident.
+            opened = safe_open(file, "pt", backend="pread")
+        names = opened.keys()
+        yield from (_Location(file, opened, name) for name in names)
 
 
-def _open(file: Path, holding: str | None) -> safe_open:
+@contextlib.contextmanager
+def _reading(file: Path, holding: str | None) -> Iterator[None]:
     try:
-        return safe_open(file, "pt")
+        yield
     except (OSError, SafetensorError, UnicodeError) as error:
         what = f", which should hold {holding}," if holding else ""
         state = f"is damaged or cut short ({error})" if file.exists() else "is missing"

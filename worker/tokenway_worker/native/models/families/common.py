@@ -41,7 +41,8 @@ def read_text_config(config: Config) -> Config:
     """The text half of a multimodal checkpoint."""
     text = config.section("text_config")
     refuse_unknown_arithmetic(text)
-    text.refuse("quantization_config")  # It is read from the top level.
+    if text.get("quantization_config") != config.get("quantization_config"):
+        text.refuse("quantization_config")  # It is read from the top level.
     return text
 
 

@@ -8,8 +8,12 @@ from tokenway_worker.native.models.spec import ModelSpec
 
 NAMES = replace(
     qwen3_next.NAMES,
-    renamed=(("model.language_model.", "model."),),
-    unused=(*qwen3_next.NAMES.unused, "model.visual."),
+    # Some trainers save a fine-tune with its prefixes nested.
+    renamed=(
+        ("model.language_model.language_model.language_model.", "model."),
+        ("model.language_model.", "model."),
+    ),
+    unused=(*qwen3_next.NAMES.unused, "model.visual.", "model.language_model.visual."),
 )
 
 
