@@ -42,3 +42,10 @@ def test_a_cluster_obeys_both(capsys, monkeypatch, tmp_path):
     assert (status, errors) == (0, "")
     assert "CUDA_VISIBLE_DEVICES" in output
     assert "H100" in output
+
+
+def test_a_cluster_has_no_use_for_an_accelerator_without_a_gpu(capsys, tmp_path):
+    path = deployment(tmp_path, f"{ACCELERATOR}\nengine_args: {{device: cpu}}")
+    status, _, errors = in_process(capsys, "render", "kubernetes", path, "--image", "i")
+    assert status == 0
+    assert "resources.accelerator has no effect" in errors

@@ -21,7 +21,7 @@ from tokenway_worker.native.weights.sources import RandomWeights
 
 # A race needs a state that is spread over many threads, so a card gets Qwen3.5's heads.
 STATE_DIM = 16 if INTERPRETED else 128
-PROMPT = random_ids(17)
+PROMPT = random_ids(25)  # Its snapshot lies at 16.
 
 
 class Remembering(RandomWeights):
