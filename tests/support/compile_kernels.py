@@ -228,6 +228,7 @@ def eight_bit_inputs(card):
 def mixture_of_experts(card):
     x = empty(64, 2880)
     stack = Matrix(empty(32, 256, 2880), empty(32, 256))
+    experts.route(card, floats(64, 512), Routing(512, 10), ints(1))
     choices = experts.route(card, floats(64, 32), Routing(32, 4), ints(1))
     groups = experts.group(card, choices.experts, 32)
     epilogue = Epilogue.gated(Activation.CLAMPED_SWISH)

@@ -220,6 +220,22 @@ def test_other_ways_in_which_models_write_a_call(name, written, arguments):
     assert answer.text == ""
 
 
+@pytest.mark.parametrize(
+    ("written", "text", "calls"),
+    [
+        ("I will look.\n\n<function=clock>\n</function>\n</tool_call>", "I will look.", 1),
+        ("<function=clock></function>\n<function=clock></function>", "", 2),
+        ("Write <function=clock> for that.", None, 0),
+        ("Like this:\n<function=unknown>\n</function>", None, 0),
+    ],
+)
+def test_qwen3_coder_may_leave_out_the_opener_at_the_start_of_any_line(written, text, calls):
+    family = FORMATS["qwen3_coder"]
+    answer = read(prepared(family.text, tools=TOOLS), family.ids(written))
+    assert answer.calls == [CLOCK] * calls
+    assert answer.text == (written if text is None else text)
+
+
 @pytest.mark.parametrize("length", [1, 254, 255, 600])
 def test_a_value_of_no_known_type_is_read_whole(length):
     family = FORMATS["glm"]

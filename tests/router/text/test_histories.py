@@ -133,6 +133,8 @@ def test_a_tool_without_a_description_or_parameters_suits_a_template_that_needs_
 def test_a_final_message_is_continued():
     messages = [turn("user", "a"), turn("assistant", "It is ")]
     assert prompt(HERMES.template, messages, continue_final_message=True).endswith("\nIt is ")
+    trimming = "{% for m in messages %}[{{ m.content | trim }}]{% endfor %}"
+    assert prompt(trimming, messages, continue_final_message=True) == "[a][It is"
     with pytest.raises(TokenwayError, match="needs the last message to be the assistant's"):
         prompt(HERMES.template, messages[:1], continue_final_message=True)
 

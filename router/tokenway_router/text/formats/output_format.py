@@ -38,6 +38,8 @@ class OutputFormat(abc.ABC):
     """How calls begin that no tag announces. Those can only open an answer."""
     is_unmarked: ClassVar[bool] = False
     """Whether unmarked calls are the family's own way, and not a slip that is forgiven."""
+    forgets_opener: ClassVar[bool] = False
+    """Whether, without a grammar, `unmarked_start` also begins a call on any later line."""
     separator: ClassVar[str | None] = None
     """A grammar's expression for what may follow a call, if each has its own opener."""
     efforts: ClassVar[tuple[str, ...]] = ()
@@ -96,8 +98,15 @@ class OutputFormat(abc.ABC):
         is_at_calls = answer.calls_begun or (yield from answer.reader.sees(*self.openers))
         if plan.constrains_text and not is_at_calls:
             return
-        while opener := (yield from answer.reader.copy_until(self.openers, answer.add_text)):
-            yield from answer.attempt(self.read_calls(answer), opener)
+        starts = self.openers
+        if self.forgets_opener and not plan.has_grammar:
+            starts += (f"\n{self.unmarked_start}",)
+        while (yield from answer.reader.copy_before(starts, answer.add_text)):
+            if opener := (yield from answer.reader.accept(*self.openers)):
+                yield from answer.attempt(self.read_calls(answer), opener)
+            else:
+                answer.add_text((yield from answer.reader.space()))
+                yield from self._read_unmarked_calls(answer)
 
     def answer_rule(self, lark: Lark, plan: AnswerPlan, text: str | None) -> str:
         """A grammar's expression for the whole answer. `text` is the caller's constraint."""

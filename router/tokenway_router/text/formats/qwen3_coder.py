@@ -34,9 +34,15 @@ class Qwen3Coder(OutputFormat):
     openers = (_OPENER,)
     other_tags = (_CLOSER, _FUNCTION_END, _PARAMETER_END)
     unmarked_start = _FUNCTION
+    forgets_opener = True
     separator = LINE_BREAKS
 
     def read_calls(self, answer: Answer) -> Steps[None]:
+        yield from self._read_call(answer)
+        while not answer.plan.has_grammar and (yield from answer.reader.sees(_FUNCTION)):
+            yield from self._read_call(answer)
+
+    def _read_call(self, answer: Answer) -> Steps[None]:
         reader = answer.reader
         yield from reader.expect(_FUNCTION)
         name = yield from reader.run(NAME)

@@ -97,6 +97,11 @@ class Reader:
 
     def copy_until(self, literals: tuple[str, ...], sink: Sink) -> Steps[str]:
         """Pass on the text before the first of `literals`. Read that and return it, or ""."""
+        literal = yield from self.copy_before(literals, sink)
+        return (yield from self.accept(literal))
+
+    def copy_before(self, literals: tuple[str, ...], sink: Sink) -> Steps[str]:
+        """Like `copy_until`, but the literal stays unread."""
         find_start = _first_characters(self.markers, literals).search
         while self._unread or (yield from self.peek()):
             start = find_start(self._unread)
@@ -105,7 +110,7 @@ class Reader:
                 continue
             if start.start():
                 sink(self._advance(start.start()))
-            if literal := (yield from self.accept(*literals)):
+            if literal := (yield from self.sees(*literals)):
                 return literal
             sink(self._advance(1))
         return ""

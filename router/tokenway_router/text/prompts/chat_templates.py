@@ -131,15 +131,15 @@ def _without_developer(conversation: Conversation) -> Conversation:
 
 def _with_end_mark(conversation: Conversation) -> Conversation:
     *earlier, last = conversation.turns
-    marked = replace(last, content=last.content + _END_OF_CONTINUED_TEXT)
+    marked = replace(last, content=f"{last.content}{_END_OF_CONTINUED_TEXT} ")
     return replace(conversation, turns=[*earlier, marked])
 
 
 def _cut_after_text(prompt: str) -> str:
-    before, mark, _ = prompt.rpartition(_END_OF_CONTINUED_TEXT)
+    before, mark, after = prompt.rpartition(_END_OF_CONTINUED_TEXT)
     if not mark:
         raise unsupported(
             "continue_final_message: this model's chat template does not print that message",
             field="continue_final_message",
         )
-    return before
+    return before if after.startswith(" ") else before.rstrip()  # The template trims messages.

@@ -116,15 +116,19 @@ def _recurrence_kernel(
     EPSILON: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Update a head's memory with each row, and read it out. The grid is [row, value head]."""
+    """Update a head's memory with each row, and read it out.
+
+    There is a program for each row and value head, and only those of a sequence's first row work.
+    They are neighbours, so that none starts behind thousands of idle ones.
+    """
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUE_WIDTH: tl.constexpr = VALUE_HEADS * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEY_WIDTH + VALUE_WIDTH
     await_inputs(CHAINED)
-    row = tl.program_id(0).to(tl.int64)
+    row = (tl.program_id(0) // VALUE_HEADS).to(tl.int64)
     end = row + tl.load(row_states + row * _WORDS + _ROWS)
     if row < end:
-        head = tl.program_id(1)
+        head = tl.program_id(0) % VALUE_HEADS
         term = tl.arange(0, KEY_DIM)
         column = tl.arange(0, VALUE_DIM)
         key_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + term
@@ -191,7 +195,7 @@ def delta_net(
     )
     card.launch(
         _recurrence_kernel,
-        (rows, net.value_heads),
+        (rows * net.value_heads,),
         **shared,
         gates=gates,
         decay_rates=layer.decay_rates,

@@ -23,6 +23,8 @@ from tokenway_worker.native.backends.cuda.kernels.weights import Columns, Matrix
 from tokenway_worker.native.models.spec import Routing
 
 _ROUTED_ROWS = 16
+_ROUTED_LOGITS = 2048
+"""The most that one program holds in registers."""
 _SCANNED_CHOICES = 1024
 _SUMMED_ROWS = 4
 _SUMMED_COLUMNS = 256
@@ -79,17 +81,19 @@ def route(card: Card, logits: Tensor, routing: Routing, live_rows: Tensor) -> Ch
     """Choose each row's experts from the router's logits, and weigh them."""
     size = (len(logits), routing.experts_per_token)
     choices = Choices(logits.new_empty(size, dtype=torch.int32), logits.new_empty(size))
+    padded_experts = triton.next_power_of_2(routing.experts)
+    rows = max(1, min(_ROUTED_ROWS, _ROUTED_LOGITS // padded_experts))
     card.launch(
         _route_kernel,
-        (triton.cdiv(len(logits), _ROUTED_ROWS),),
+        (triton.cdiv(len(logits), rows),),
         logits=logits,
         live_rows=live_rows,
         experts=choices.experts,
         weights=choices.weights,
         rows=len(logits),
         ROUTING=routing,
-        PADDED_EXPERTS=triton.next_power_of_2(routing.experts),
-        ROWS=_ROUTED_ROWS,
+        PADDED_EXPERTS=padded_experts,
+        ROWS=rows,
     )
     return choices
 

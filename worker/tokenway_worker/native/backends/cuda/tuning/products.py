@@ -165,7 +165,7 @@ def _suits(tile: Tile, rows: int) -> bool:
 
 
 class _Trial:
-    """Random inputs for a product. Stacked experts get about `rows` rows each."""
+    """Random inputs for a product. Of stacked experts, as many as fit get about `rows` rows each."""
 
     def __init__(self, card: Card, case: ProductCase, rows: int) -> None:
         self._card = card
@@ -174,7 +174,8 @@ class _Trial:
         random: Callable[..., Tensor] = functools.partial(
             torch.randn, generator=generator, device=card.device
         )
-        rows = min(rows * (case.experts or 1), _MOST_TRIAL_ROWS)
+        busy_experts = max(1, min(case.experts or 1, _MOST_TRIAL_ROWS // rows))
+        rows = min(rows * busy_experts, _MOST_TRIAL_ROWS)
         self._x = random(rows, case.size[-1], dtype=case.dtype)
         self._result = random(rows, case.epilogue.width(case.size[-2]), dtype=case.result_dtype)
         self._residual = self._result.clone() if case.adds else None
@@ -183,7 +184,7 @@ class _Trial:
             slots = torch.zeros(rows, dtype=torch.int32, device=card.device)
             self._terms = AdapterTerms(random(rows, case.size[-2], dtype=case.dtype), slots)
         if case.experts:
-            chosen = torch.randint(case.experts, (rows, 1), generator=generator, device=card.device)
+            chosen = torch.randint(busy_experts, (rows, 1), generator=generator, device=card.device)
             self._groups = experts.group(card, chosen.int(), case.experts)
 
     def result(self, matrix: Matrix, tile: Tile) -> Tensor:
