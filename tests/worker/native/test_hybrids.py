@@ -15,7 +15,7 @@ from tokenway_worker.native.models.spec import DeltaNetSpec
 from tokenway_worker.native.scheduling.states import least_slots_for_drafts
 from tokenway_worker.native.weights.sources import RandomWeights
 
-LENGTH = 160
+LENGTH = 176
 
 
 class Remembering(RandomWeights):
@@ -95,6 +95,17 @@ def test_a_tool_loop_goes_on_from_each_answer_and_then_from_before_it(runner):
         prompt = [*prompt, *result.tokens, *random_ids(12, call + 1)]
     assert hits == [0, 48, 80, 112]
     assert driver.run(asking(next_turn(first, 9)))[0].cached == 16
+
+
+def test_tool_loops_side_by_side_go_on_from_their_answers_in_a_full_pool(runner):
+    driver = Driver(runner, state_slots=10)
+    driver.run(*(asking(random_ids(30, seed), 1) for seed in range(50, 60)))
+    prompts = [random_ids(30, seed) for seed in range(4)]
+    for call in range(3):
+        results = driver.run(*(asking(prompt, 36) for prompt in prompts))
+        answers = zip(prompts, results, strict=True)
+        prompts = [[*prompt, *each.tokens, *random_ids(12, call)] for prompt, each in answers]
+    assert [result.cached for result in results] == [112] * 4
 
 
 def test_a_shared_prefix_outlives_the_prompts_that_begin_with_it(runner):

@@ -98,6 +98,7 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
     ("family", "overrides", "warning"),
     [
         ("qwen3", {"rope_scaling": LINEAR}, None),
+        ("qwen3", {"torch_dtype": "float32"}, None),
         ("qwen3", {"rope_scalling": LINEAR}, "hf_overrides.rope_scalling"),
         ("qwen3", {"architectures": ["LlamaForCausalLM"]}, "hf_overrides.architectures"),
         ("qwen3", {"rope_parameters": LINEAR}, "removes the checkpoint's rope_theta"),

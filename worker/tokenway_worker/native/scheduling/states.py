@@ -40,7 +40,9 @@ class _Held:
     known: int
     """The tokens that it had when it was admitted."""
     prompt_end: int
-    """The position of the snapshot that a conversation's next turn can count on."""
+    """The position of the last snapshot that no template's rewriting of the answer can spoil."""
+    spare: Snapshot
+    """The answer's, unless the conversation has been seen to keep its answers as they were."""
     branch: int | None
     """The position up to which it repeats an earlier prompt, if that deserves a snapshot."""
     borrowed: list[int]
@@ -90,7 +92,12 @@ class States:
         A third prompt is likely to share as much, as with a system message.
         """
         found = self._find(sequence, cached_blocks)
-        is_next_turn = bool(found) and not self.pool.is_shared(found[0])
+        source_kind = self.pool.kinds[found[0]] if found else None
+        shares_more = shared_blocks > cached_blocks + 1
+        # What a next turn shares beyond the last prompt is the answer, and no branch.
+        keeps_answers = source_kind is Snapshot.ANSWER or (
+            source_kind is Snapshot.PROMPT and shares_more
+        )
         self.pool.admit(found[0] if found else None)
         self._has_admitted = True
         size = self._block_size
@@ -98,14 +105,14 @@ class States:
         prompt_end = (sequence.prompt_length - 1 - _TEMPLATE_TAIL) // size * size
         if prompt_end < start < sequence.prompt_length:
             prompt_end = start
-        branches = shared_blocks > cached_blocks + 1 and not is_next_turn
         self._held[sequence] = _Held(
             own=self.pool.take(),
             source=found[0] if found else NO_SLOT,
             start=start,
             known=len(sequence.tokens),
             prompt_end=prompt_end,
-            branch=shared_blocks * size if branches else None,
+            spare=Snapshot.PROMPT if keeps_answers else Snapshot.ANSWER,
+            branch=shared_blocks * size if shares_more and not keeps_answers else None,
             borrowed=found,
         )
 
@@ -160,7 +167,7 @@ class States:
             held.borrowed = []
             # However long an answer takes, this snapshot is new when the next turn comes.
             blocks = held.prompt_end // self._block_size
-            if 0 < blocks <= len(sequence.hashes):
+            if held.spare is not Snapshot.PROMPT and 0 < blocks <= len(sequence.hashes):
                 self.pool.renew(_key(sequence.hashes[blocks - 1]))
 
     def commit(self, sequence: Sequence) -> None:
@@ -175,7 +182,7 @@ class States:
                 if held.latest_key:
                     self.pool.forget(held.latest_key)
                 held.latest_key = key
-            self.pool.offer(held.snapshots.pop(position), key, kind)
+            self.pool.offer(held.snapshots.pop(position), key, kind, kind is held.spare)
 
     def check(self) -> None:
         self.pool.check(slot for held in self._held.values() for slot in held.slots)
@@ -190,7 +197,7 @@ class States:
         kind = held.snapshot_at(position)
         if kind is None:
             return NO_SLOT
-        if not self.pool.has_room_for(kind):
+        if not self.pool.has_room(kind is held.spare):
             if kind is Snapshot.PROMPT:
                 held.prompt_end = held.start  # The snapshot that it started from has to do.
             return NO_SLOT

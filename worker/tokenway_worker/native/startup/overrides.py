@@ -13,6 +13,7 @@ log = structlog.get_logger()
 _Config = Mapping[str, Any]
 _Reader = Callable[[_Config], object]
 _TEXT = "text_config"
+_READ_ELSEWHERE = {"eos_token_id", "dtype", "torch_dtype"}
 
 
 def unused_overrides(stored: _Config, config: _Config, read_model: _Reader) -> dict[str, str]:
@@ -41,7 +42,7 @@ def warn_of_mistaken_overrides(stored: _Config, config: _Config, read_model: _Re
 
 
 def _without_each_new_key(stored: _Config, config: _Config) -> Iterator[tuple[str, _Config]]:
-    known = stored.keys() | {"eos_token_id"}
+    known = stored.keys() | _READ_ELSEWHERE
     if config.get("architectures") != stored.get("architectures"):
         known.discard("architectures")  # It chooses the family only without a known model_type.
     for key in sorted(config.keys() - known):
