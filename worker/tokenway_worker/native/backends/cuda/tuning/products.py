@@ -165,7 +165,7 @@ def _suits(tile: Tile, rows: int) -> bool:
 
 
 class _Trial:
-    """Random inputs for a product. Of stacked experts, as many as fit get about `rows` rows each."""
+    """Random inputs for a product. As many stacked experts as fit get about `rows` each."""
 
     def __init__(self, card: Card, case: ProductCase, rows: int) -> None:
         self._card = card
