@@ -6,11 +6,20 @@ from tokenway_worker.native.backends.cpu.kernels.attention import kv_pool
 from tokenway_worker.native.backends.cpu.kernels.rowwise import inverse_rms
 from tokenway_worker.native.backends.cpu.kernels.step import Step, Task
 from tokenway_worker.native.backends.cpu.kernels.work_sharing import commit
-from tokenway_worker.native.backends.cpu.simd.compiler import kernel, operation
-from tokenway_worker.native.backends.cpu.simd.elements import step_depth, write_element
+from tokenway_worker.native.backends.cpu.simd.compiler import inlined, kernel, operation
+from tokenway_worker.native.backends.cpu.simd.elements import (
+    element_bytes,
+    step_depth,
+    write_element,
+)
 from tokenway_worker.native.backends.cpu.simd.intrinsics import Element
 from tokenway_worker.native.backends.cpu.simd.target import LANES, PAGE, TILE_COLUMNS
-from tokenway_worker.native.backends.cpu.simd.tiles import Rows, packed_index, row_address
+from tokenway_worker.native.backends.cpu.simd.tiles import (
+    Rows,
+    packed_index,
+    prefetch_rows,
+    row_address,
+)
 from tokenway_worker.native.backends.cpu.simd.vectors import load, read, splat, store
 
 
@@ -87,6 +96,10 @@ def write_cache(element: Element, layer: Layer, step: Step, task: Task) -> bool:
     is_last = row + 1 == len(step.positions) or step.table_starts[row + 1] != step.table_starts[row]
     # The other half of a pair is read too, and zero times a stale NaN is NaN.
     clears_partner = is_last and (slot + 1) % step_depth(element) != 0
+    is_first = row == 0 or step.table_starts[row - 1] != step.table_starts[row]
+    if is_first or slot == 0:  # Otherwise the row before has brought the pages.
+        for head in range(layer.kv_heads):
+            _prefetch_slot(element, pool, table, head, position)
     for head in range(layer.kv_heads):
         rotate(layer, layer.k_norm, new_keys, head, position, task.scratch)
         keys = kv_pool.page_address(pool, table, kv_pool.key_run(element, pool, head), page)
@@ -104,3 +117,19 @@ def write_cache(element: Element, layer: Layer, step: Step, task: Task) -> bool:
                 if clears_partner:
                     write_element(element, values, index + 1, 0)
     return True
+
+
+@inlined
+def _prefetch_slot(
+    element: Element, pool: kv_pool.Pool, table: int, head: int, position: int
+) -> None:
+    """A key touches every line of its page, and stores alone would wait for each in turn."""
+    page, slot = divmod(position, PAGE)
+    keys = kv_pool.key_run(element, pool, head)
+    prefetch_rows(kv_pool.page_address(pool, table, keys, page), 0, 1, keys.page_bytes)
+    depth = step_depth(element)
+    for column in range(0, pool.head_dim, TILE_COLUMNS):
+        run = kv_pool.value_run(element, pool, head, column)
+        step_bytes = run.width * depth * element_bytes(element)
+        start = kv_pool.page_address(pool, table, run, page) + slot // depth * step_bytes
+        prefetch_rows(start, 0, 1, step_bytes)
