@@ -24,11 +24,6 @@ _BYTES = ir.VectorType(I8, STEP_DEPTH * LANES)
 _WORDS = ir.VectorType(I16, 2 * LANES)
 
 
-@emits(Element, returns=bool)
-def is_int8(_builder: IRBuilder, element: Element) -> Value:
-    return ir.IntType(1)(element.stored is Number.INT8)
-
-
 @emits(Element, returns=int)
 def step_bytes(_builder: IRBuilder, element: Element) -> Value:
     return I64(PANEL * STEP_DEPTH * element.stored.bits // 8)

@@ -118,8 +118,6 @@ def multiply(element: Element, op: Product, step: Step, task: Task) -> bool:
     ahead, ahead_bytes = plan_fetching(
         op, step, task, panel, matrix.panel_bytes, block, QUANTIZED_TILE_ROWS
     )
-    if block.end - block.start == 1 and codes.is_int8(element):
-        ahead_bytes = 0  # So short a loop reads 15% faster if the processor fetches by itself.
     for group in range(block.start, block.end, GROUP_ROWS):
         size = min(GROUP_ROWS, block.end - group)
         for row in range(0, size, QUANTIZED_TILE_ROWS):
